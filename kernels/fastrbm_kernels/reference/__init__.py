@@ -1,0 +1,1 @@
+"""The operations in plain PyTorch: the CPU path, and in float64 the oracle for the kernels."""
