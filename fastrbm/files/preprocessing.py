@@ -1,0 +1,215 @@
+"""The steps between a file's values and a model's input: chosen once at training, repeated on later files."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+
+from .columns import Selection, argument, check_cells, describe, match, select
+from .labels import find_labels
+from .table import LazyRows, Table, binary_options, dense_rows, narrowest_integer, row_blocks, row_slices
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Drop columns, compute (x - offset) / divisor, then compare with `threshold`; each step is optional."""
+
+    source_width: int
+    source_columns: tuple[str, ...] | None = None
+    dropped: tuple[int, ...] = ()
+    binary_model: bool = False
+    spins: bool = False
+    scale: str | float | None = None
+    offset: tuple[float, ...] | None = None  # with `divisor`, one per kept column for "minmax" and "standard"
+    divisor: tuple[float, ...] | None = None
+    threshold: float | None = None
+    image_shape: tuple[int, ...] | None = None
+    read_options: dict[str, Any] = field(default_factory=dict)  # keywords of read_table for later files
+
+    @classmethod
+    def choose(
+        cls,
+        table: Table,
+        *,
+        binary_model: bool,
+        drop: Selection = (),
+        keep: Selection = (),
+        scale: str | float | None = None,
+        binarize: float | None = None,
+    ) -> Self:
+        """Fit the steps to a training table, or raise a ValueError that names the options it needs."""
+        scale = _checked_scale(scale)
+        if binarize is not None and not math.isfinite(binarize):
+            raise ValueError(f"--binarize takes a finite threshold, not {binarize}.")
+        dropped, insisted = select(table, drop, "--drop"), select(table, keep, "--keep")
+        if both := sorted(dropped & insisted):
+            raise ValueError(f"{table.path}: {describe(table, both[0])} is given to both --drop and --keep.")
+        width = table.shape[1]
+        labels = find_labels(table, np.delete(np.arange(width), list(dropped)), insisted)
+        # Fitted as if the labels were dropped, so that one message can name all the options needed.
+        self = cls(width, table.columns, tuple(sorted(dropped | set(labels))), binary_model, scale=scale)
+        kept = self._kept
+        if not len(kept):
+            raise ValueError(
+                _label_message(table, labels) + "." if labels else f"{table.path}: --drop leaves no column."
+            )
+        check_cells(table, kept, can_drop=True)
+
+        spins = binary_model and scale is None and binarize is None and _are_spins(table, kept)
+        offset, divisor = _fit_scaling(table, kept, scale) if isinstance(scale, str) else (None, None)
+        self = replace(
+            self,
+            spins=spins,
+            offset=offset,
+            divisor=divisor,
+            threshold=0.0 if spins else None if binarize is None else float(binarize),
+            image_shape=None if dropped else table.image_shape,
+            read_options={
+                "width": width if sparse.issparse(table.values) else len(kept),
+                "like": dict(table.conventions),
+            },
+        )
+        misfit = self._misfit(table, kept)
+        cure = misfit and f"{misfit}: pass {binary_options(*_span(table.extremes[:, kept]))}"
+        if labels:
+            raise ValueError(_label_message(table, labels) + (f"; also, {cure}." if cure else "."))
+        if cure:
+            raise ValueError(f"{table.path}: {cure}.")
+        return self
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        """The names of the model's inputs."""
+        return self.source_columns and tuple(self.source_columns[position] for position in self._kept)
+
+    def apply(self, table: Table) -> Any:
+        """The model's input: an array or CSR matrix, or rows produced on demand where the table is on disk."""
+        positions = match(table, self.source_columns, self.source_width, self._kept)
+        check_cells(table, positions, can_drop=False)
+        if misfit := self._misfit(table, positions):
+            raise ValueError(f"{table.path}: {misfit}. Give it values in the units of the training file.")
+        values = table.values
+        all_columns = np.array_equal(positions, np.arange(table.shape[1]))
+        if all_columns and self.scale is None and self.threshold is None:
+            return values
+
+        columns = slice(None) if all_columns else positions
+        offset, divisor = self._scaling()
+        dtype = self._input_type(table, positions)
+        if sparse.issparse(values) and not self._convert(np.zeros(len(positions)), offset, divisor).any():
+            result = values[:, columns]
+            stored = result.indices
+            data = self._convert(result.data, offset[stored], divisor[stored]).astype(dtype)
+            result = sparse.csr_matrix((data, stored, result.indptr), shape=result.shape, copy=True)
+            result.eliminate_zeros()
+            return result
+        shape = (table.shape[0], len(positions))
+        lazy = LazyRows(shape, dtype, lambda rows: self._convert(dense_rows(values, rows)[:, columns], offset, divisor))
+        if type(values) is not np.ndarray:
+            return lazy
+        result = np.empty(shape, dtype)
+        for rows in row_slices(shape):
+            result[rows] = lazy[rows]
+        return result
+
+    def restore(self, values: Any) -> np.ndarray:
+        """Samples in the training file's units. Binarized values stay 0 and 1: the threshold cannot be undone."""
+        values = np.asarray(values)
+        if self.spins:
+            return 2 * values.astype(np.int8 if values.dtype.kind in "biu" else values.dtype) - 1
+        if self.scale is None or self.threshold is not None:
+            return values
+        offset, divisor = self._scaling()
+        return values * divisor + offset
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        fields: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()
+        }
+        return cls(**fields)
+
+    @property
+    def _kept(self) -> np.ndarray:
+        return np.delete(np.arange(self.source_width), list(self.dropped))
+
+    def _scaling(self) -> tuple[np.ndarray, np.ndarray]:
+        """The offset and divisor of each kept column."""
+        width = self.source_width - len(self.dropped)
+        return np.broadcast_to(self.offset or 0.0, width), np.broadcast_to(self.divisor or self.scale or 1.0, width)
+
+    def _convert(self, values: np.ndarray, offset: np.ndarray, divisor: np.ndarray) -> np.ndarray:
+        if self.scale is not None:
+            values = (values - offset if self.offset else values) / divisor
+        if self.threshold is not None:
+            return values > self.threshold
+        # Later files may pass the extremes of the training file.
+        return values.clip(0, 1) if self.binary_model and self.scale == "minmax" else values
+
+    def _input_type(self, table: Table, positions: np.ndarray) -> np.dtype:
+        if self.threshold is not None:
+            return np.dtype(np.uint8)
+        if self.scale is not None:
+            return np.dtype(np.float32)
+        dtype = table.values.dtype
+        # A dropped column of row numbers may be all that made the type wide.
+        wide_integers = dtype.kind in "iu" and dtype.itemsize > 1
+        return narrowest_integer(*_span(table.extremes[:, positions])) if wide_integers else dtype
+
+    def _misfit(self, table: Table, positions: np.ndarray) -> str | None:
+        """What keeps these columns from being a binary model's input, if anything."""
+        if not self.binary_model or (self.threshold is not None and not self.spins):
+            return None
+        extremes = table.extremes[:, positions]
+        low, high = _span(extremes if self.spins else self._convert(extremes, *self._scaling()))
+        least = -1 if self.spins else 0
+        if least <= low and high <= 1:
+            return None
+        scaled = "" if self.scale is None else " after scaling"
+        return f"the values run from {low:g} to {high:g}{scaled}, but the binary model takes {least} to 1"
+
+
+def _span(values: np.ndarray) -> tuple[float, float]:
+    return float(values.min()), float(values.max())
+
+
+def _checked_scale(scale: str | float | None) -> str | float | None:
+    if scale is None or scale in ("minmax", "standard"):
+        return scale
+    try:
+        if 0 < float(scale) < math.inf:
+            return float(scale)
+    except ValueError:
+        pass
+    raise ValueError(f"--scale takes minmax, standard or a positive number to divide by, not {scale!r}.")
+
+
+def _are_spins(table: Table, kept: np.ndarray) -> bool:
+    low, high = _span(table.extremes[:, kept])
+    return low == -1 and high <= 1 and all((np.abs(block[:, kept]) == 1).all() for block in row_blocks(table.values))
+
+
+def _fit_scaling(table: Table, kept: np.ndarray, scale: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Each column's offset and divisor. A constant column becomes 0."""
+    low, high = table.extremes[:, kept]
+    offset, spread = low, high - low
+    if scale == "standard":
+        rows = table.shape[0]
+        offset = low + sum((block[:, kept] - low).sum(axis=0) for block in row_blocks(table.values)) / rows
+        spread = np.sqrt(sum(((block[:, kept] - offset) ** 2).sum(axis=0) for block in row_blocks(table.values)) / rows)
+    return tuple(offset.tolist()), tuple(np.where(spread > 0, spread, 1.0).tolist())
+
+
+def _label_message(table: Table, labels: Mapping[int, str]) -> str:
+    findings = [f"{describe(table, position)} {reason}" for position, reason in list(labels.items())[:3]]
+    if len(labels) > 3:
+        findings.append(f"{len(labels) - 3} more columns seem not to be features")
+    numeric = [position for position in labels if position not in table.flaws]
+    insist = f" (or learn from it anyway with --keep {argument(table, numeric)})" if numeric else ""
+    return f"{table.path}: {', and '.join(findings)}. Pass --drop {argument(table, list(labels))}{insist}"

@@ -1,0 +1,108 @@
+"""Recognises a file's format by its first bytes, whatever its name, and hands it to that format's reader."""
+
+import gzip
+import io
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping
+from typing import IO, Any, cast
+
+import h5py
+from idx2numpy import FormatError
+from scipy.io.matlab import MatReadError
+
+from . import arrays
+from .table import Table
+from .text import read_text
+
+START_BYTES = 1 << 16
+DAMAGE = (EOFError, OSError, FormatError, MatReadError, zipfile.BadZipFile, zlib.error)
+
+
+def read_table(
+    path: str | os.PathLike[str],
+    *,
+    variable: str | None = None,
+    header: bool | None = None,
+    decimal: str | None = None,
+    width: int | None = None,
+    like: Mapping[str, Any] | None = None,
+) -> Table:
+    """Read a file of examples. Options that do not concern its format are ignored.
+
+    `variable` picks an array of an .npz, HDF5 or MATLAB file, or a member of a zip archive. `header` and
+    `decimal` ("." or ",") overrule what a text table seems to have. `width` is the least number of columns of a
+    LIBSVM file. `like` holds the `conventions` of an earlier table, which settle only what this file leaves open.
+    """
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"--decimal takes '.' or ',', not {decimal!r}.")
+    path, like = os.fspath(path), like or {}
+    with open(path, "rb") as file:
+        try:
+            return _read(path, file, variable, header, decimal, width, like)
+        except UnicodeDecodeError as error:
+            raise ValueError(
+                f"{path}: this is neither UTF-8 text nor .npy, .npz, IDX, HDF5 or MATLAB data (pickles are never "
+                "loaded). Save it in one of those formats, a spreadsheet as 'CSV UTF-8'."
+            ) from error
+        except DAMAGE as error:
+            raise ValueError(f"{path}: the file is damaged or cut short ({error}).") from error
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from error
+
+
+def _read(
+    path: str,
+    file: IO[bytes],
+    variable: str | None,
+    header: bool | None,
+    decimal: str | None,
+    width: int | None,
+    like: Mapping[str, Any],
+) -> Table:
+    stream, start = file, _peek(file)
+    if start.startswith(b"\x1f\x8b"):
+        stream = cast(IO[bytes], gzip.open(file))  # noqa: SIM115 (closed with `file`)
+    elif start.startswith(b"PK\x03\x04"):
+        archive = zipfile.ZipFile(file)
+        if all(name.endswith(".npy") for name in archive.namelist()):
+            return arrays.read_npz(path, variable, like)
+        stream = archive.open(_choose_member(archive, variable))
+    start = _peek(stream)
+
+    def seekable() -> str | IO[bytes]:
+        return path if stream is file else io.BytesIO(stream.read())
+
+    if start.startswith(b"\x93NUMPY"):
+        return arrays.read_npy(path, seekable())
+    if start.startswith((b"\x89HDF", b"MATLAB 7.3")) or h5py.is_hdf5(path):
+        return arrays.read_hdf5(path, seekable(), variable, like, matlab=start.startswith(b"MATLAB"))
+    if start.startswith(b"MATLAB 5.0 MAT-file"):
+        return arrays.read_matlab(path, seekable(), variable, like)
+    if start.startswith(b"\0\0"):
+        return arrays.read_idx(path, stream)
+    if arrays.LIBSVM_LINE.search(start):
+        return arrays.read_libsvm(path, stream, width, like)
+    with io.TextIOWrapper(stream, encoding="utf-8-sig") as lines:
+        return read_text(path, lines, header, decimal, like)
+
+
+def _peek(stream: IO[bytes]) -> bytes:
+    start = stream.read(START_BYTES)
+    stream.seek(0)
+    return start
+
+
+def _choose_member(archive: zipfile.ZipFile, variable: str | None) -> str:
+    # Archives made on a Mac carry a hidden companion for every file.
+    names = [name for name in archive.namelist() if not name.endswith("/") and "/." not in f"/{name}"]
+    if "[Content_Types].xml" in names:
+        raise ValueError("workbooks are not read. Save the sheet as 'CSV UTF-8'.")
+    if any(name.endswith(".pkl") for name in names):
+        raise ValueError("this archive holds a pickle, and those are never loaded. Save the array as .npy.")
+    if len(names) == 1:
+        return names[0]
+    if variable not in names:
+        raise ValueError(f"this archive holds {', '.join(names[:20]) or 'nothing'}. Choose with --variable NAME.")
+    return variable
