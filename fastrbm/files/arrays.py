@@ -14,7 +14,10 @@ from scipy import sparse
 
 from .table import LazyRows, Table, binary_options, dense_rows
 
-LIBSVM_LINE = re.compile(rb"^[-+.,\deE]+([ \t]+(qid|\d+):[-+.\deE]+)++[ \t\r]*(#.*)?$", re.MULTILINE)
+# A label, then index:value pairs up to the end of the line, or of the bytes looked at.
+LIBSVM_LINE = re.compile(
+    rb"^[-+]?\d+((,\d+)+|\.?\d*([eE][-+]?\d+)?)([ \t]+(qid|\d+):[-+.\deE]+)++[ \t\r]*(#.*|\d+:?\Z)?$", re.MULTILINE
+)
 NUMERIC_KINDS = "biuf"
 MATLAB_NUMERIC = re.compile(r"double|single|logical|sparse|u?int\d+")
 

@@ -18,7 +18,11 @@ def find_labels(table: Table, positions: np.ndarray, insisted: set[int]) -> dict
     for position in positions.tolist() if table.columns or table.flaws else ():
         flaw = table.flaws.get(position)
         if flaw and 2 * flaw.cells > table.shape[0] and not flaw.decimal:
-            reasons[position] = f"is not numeric ({flaw.place} holds {flaw.cell[:40]!r})"
+            reasons[position] = (
+                f"is text ({flaw.place} holds {flaw.cell[:40]!r})"
+                if flaw.cell
+                else f"is mostly empty, as on {flaw.place}"
+            )
         elif table.columns and LABEL_NAME.fullmatch(name := table.columns[position]):
             reasons[position] = "is named like a label or an index" if name else "has no name, like an index"
     if not (table.image_shape or sparse.issparse(table.values)):

@@ -13,6 +13,7 @@ SEPARATORS = ("\t", ";", ",", "|", WHITESPACE)  # the earlier wins a tie
 OTHER_MARK = {".": ",", ",": "."}
 BOOLEANS = {"true": 1.0, "false": 0.0}
 MISSING = {"na", "n/a", "#n/a", "null", "none", "?", "-", "."}
+YEARS = range(1900, 2100)
 # Numbers with their thousands set apart, for each decimal mark: 1,234.5 and 1.234,5 or 1 234,5.
 GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{other}\s]\d{{3}})+([{mark}]\d*)?") for mark, other in OTHER_MARK.items()
@@ -166,7 +167,7 @@ def _first_row_is_header(line: Line, rows: Sequence[list[str]], numeric: set[int
     first = rows[0]
     words = [(column, cell) for column, cell in enumerate(first) if column in numeric and _is_word(cell)]
     counted = _counting_run(first)
-    if counted and (counted[0] == 0 or len(counted) >= 5):
+    if counted and (counted[0] == 0 or counted[0] in YEARS or len(counted) >= 5):
         below = [cell for row in rows[1:] for cell, name in zip(row, first, strict=False) if name.isdecimal()]
         greatest = max((to_number(cell, None) or to_number(cell, ",") or 0 for cell in below), default=counted[-1])
         if len(rows) > 1 and (

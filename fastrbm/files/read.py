@@ -66,6 +66,8 @@ def _read(
         stream = cast(IO[bytes], gzip.open(file))  # noqa: SIM115 (closed with `file`)
     elif start.startswith(b"PK\x03\x04"):
         archive = zipfile.ZipFile(file)
+        if any(member.flag_bits & 1 for member in archive.infolist()):
+            raise ValueError("this archive has a password. Unpack it first.")
         if all(name.endswith(".npy") for name in archive.namelist()):
             return arrays.read_npz(path, variable, like)
         stream = archive.open(_choose_member(archive, variable))
