@@ -154,7 +154,9 @@ def adaptive_steps(
     log = []
     for rows, factor in zip(order.tensor_split(len(cooldown)), cooldown.tolist(), strict=True):
         batch_targets = None if targets is None else targets.index_select(0, rows)
-        log.append(_step(_layers(data.index_select(0, rows), batch_targets, state, rule), state, rule, factor, all_reduce))
+        log.append(
+            _step(_layers(data.index_select(0, rows), batch_targets, state, rule), state, rule, factor, all_reduce)
+        )
     return state.weight.new_tensor(log)
 
 
