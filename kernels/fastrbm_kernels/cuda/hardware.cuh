@@ -1,0 +1,96 @@
+// Everything that only a GPU can do. The tests define this guard themselves and supply a CPU version,
+// so the other files must stay plain C++. No toolkit header is included: NVRTC may have none.
+#ifndef FASTRBM_HARDWARE
+#define FASTRBM_HARDWARE
+
+#define DEVICE __device__ __forceinline__
+#if CLUSTER_BLOCKS > 1
+#define KERNEL extern "C" __global__ void __cluster_dims__(CLUSTER_BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
+#else
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1)
+#endif
+
+DEVICE int thread_index() { return threadIdx.x; }
+DEVICE int block_index() { return blockIdx.x; }
+DEVICE int block_count() { return gridDim.x; }
+
+DEVICE void* shared_memory() {
+  extern __shared__ __align__(16) unsigned char bytes[];
+  return bytes;
+}
+
+DEVICE void sync_warp() { __syncwarp(); }
+DEVICE void sync_block() { __syncthreads(); }
+DEVICE float shuffle_xor(float value, int lanes) { return __shfl_xor_sync(~0u, value, lanes); }
+DEVICE bool all_lanes(bool condition) { return __all_sync(~0u, condition); }
+
+// A cluster of one block uses no cluster instruction, so it also runs on cards older than sm_90.
+DEVICE void sync_cluster() {
+#if CLUSTER_BLOCKS > 1
+  asm volatile("barrier.cluster.arrive.release;\n\tbarrier.cluster.wait.acquire;" ::: "memory");
+#else
+  sync_block();
+#endif
+}
+
+// The same place in the shared memory of another block of the cluster.
+template <class T>
+DEVICE T* in_block(T* place, int block) {
+#if CLUSTER_BLOCKS > 1
+  asm("mapa.u64 %0, %0, %1;" : "+l"(place) : "r"(block));
+#endif
+  return place;
+}
+
+// Global words that other blocks watch. Each word is atomic by itself and orders nothing else.
+DEVICE void publish(unsigned* place, unsigned word) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(place), "r"(word) : "memory");
+}
+
+DEVICE void peek_four(const unsigned* place, unsigned* words) {
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(place)
+               : "memory");
+}
+
+// How many callers came earlier. What they did before calling is complete.
+DEVICE unsigned take_ticket(unsigned* counter) {
+  unsigned earlier;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(earlier) : "l"(counter) : "memory");
+  return earlier;
+}
+
+// sums (16 x 8, fp32) += a (16 x 16, fp16) times b (16 x 8, fp16), each spread over the warp.
+DEVICE void multiply_tiles(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+DEVICE unsigned pack_halves(float low, float high) {
+  unsigned pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE float half_to_float(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+DEVICE float bits_to_float(unsigned bits) { return __uint_as_float(bits); }
+
+DEVICE float fast_exp2(float power) {
+  float value;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(power));
+  return value;
+}
+
+// Hides a value from the optimiser, which would otherwise hoist whatever is derived from it into registers.
+DEVICE void keep_opaque(unsigned& word) { asm volatile("" : "+r"(word)); }
+
+#endif

@@ -1,0 +1,79 @@
+"""Runs the real .cu files on the CPU, by building them with g++ against an emulation of hardware.cuh."""
+
+import ctypes
+import shutil
+import subprocess
+import tempfile
+import zlib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from fastrbm_kernels.cuda import loader
+from fastrbm_kernels.plan import Card
+
+H100 = Card(capability=90, multiprocessors=132, shared_memory=232448)
+
+_ENTRY = """
+extern "C" const char* launch(int blocks, int shared_bytes, unsigned seed, int count, void** arguments, int* sizes) {
+  return emulate(%s, blocks, shared_bytes, seed, count, arguments, sizes);
+}
+"""
+# A fortified longjmp refuses to change stacks.
+_FLAGS = ("--std=c++20", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE")
+
+
+@cache
+def _built(kernel: loader.Kernel) -> Callable[..., bytes | None]:
+    with tempfile.TemporaryDirectory() as folder:
+        library, header = f"{folder}/kernel.so", Path(__file__).with_name("hardware.h")
+        command = ["g++", *kernel.options, *_FLAGS, "-include", str(header), "-x", "c++", "-", "-o", library]
+        subprocess.run(command, input=kernel.source + _ENTRY % kernel.name, text=True, check=True)
+        entry = ctypes.CDLL(library).launch
+    entry.restype = ctypes.c_char_p
+    return entry
+
+
+def submit(kernel: loader.Kernel, blocks: int, shared_bytes: int, arguments: tuple[np.generic, ...]) -> None:
+    """Stands in for `loader.submit`, on CPU tensors. The order in which warps run differs with the arguments."""
+    values = [np.array(argument) for argument in arguments]
+    addresses = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
+    sizes = (ctypes.c_int * len(values))(*(value.itemsize for value in values))
+    seed = zlib.crc32(b"".join(value.tobytes() for value in values if value.dtype != np.uint64))
+    if failure := _built(kernel)(blocks, shared_bytes, ctypes.c_uint(seed), len(values), addresses, sizes):
+        raise RuntimeError(failure.decode())
+
+
+def choose_device(monkeypatch: pytest.MonkeyPatch) -> tuple[torch.device, Card]:
+    """The GPU if there is one. Otherwise the CPU, posing as an H100, with the launchers switched to the emulator."""
+    if loader.available():
+        gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+        card = Card(10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+        return torch.device("cuda"), card
+    if shutil.which("g++") is None:
+        pytest.skip("needs a GPU with CuPy, or g++")
+    monkeypatch.setattr(loader, "submit", submit)
+    return torch.device("cpu"), H100
+
+
+class Fenced:
+    """Copies tensors to a device between two fences, which show writes out of bounds and poison reads."""
+
+    _FENCE_BYTES = 4096
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.fences: list[torch.Tensor] = []
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        fence = self._FENCE_BYTES
+        memory = torch.full((tensor.nbytes + 2 * fence,), 0xFF, dtype=torch.uint8, device=self.device)
+        self.fences += [memory[:fence], memory[-fence:]]
+        return memory[fence:-fence].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+    def intact(self) -> bool:
+        return all(bool((fence == 0xFF).all()) for fence in self.fences)
