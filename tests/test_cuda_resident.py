@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from cuda_emulator import Fenced, choose_device
+from cuda_emulator import Fenced, choose_device, require_fit
 from torch import Tensor
 
 from fastrbm_kernels.cuda import loader
@@ -19,8 +19,6 @@ SEED, DRAW = -0x1234_5678_9ABC_DEF1, 2**32 - 1
 # A probability this close to its uniform may fall on either side in fp32.
 NEAR_TIE = 1e-5
 AWKWARD = 70, 37
-
-needs_gpu = pytest.mark.skipif(not loader.available(), reason="needs a GPU with CuPy")
 
 
 class Sampler:
@@ -42,9 +40,7 @@ class Sampler:
             multiprocessors=min(multiprocessors, card.multiprocessors),
             shared_memory=min(shared_memory, card.shared_memory),
         )
-        layout = plan_resident(chains, visible, hidden, card)
-        if layout is None:
-            pytest.skip("does not fit this card")
+        layout = require_fit(plan_resident(chains, visible, hidden, card))
         torch.manual_seed(0)
         self.layout, self.fenced = layout, Fenced(device)
         weight = torch.randn(visible, hidden) * 4 / (visible + hidden) ** 0.5
@@ -102,9 +98,9 @@ def test_shapes_and_state_types(
 
 
 # From one chain in a large team to crews that take several turns, with and without warps left over.
-@pytest.mark.parametrize(("chains", "multiprocessors"), [(1, 8), (31, 1), (150, 2), (150, 4), (1100, 2), (2500, 5)])
+@pytest.mark.parametrize(("chains", "multiprocessors"), [(1, 8), (31, 2), (150, 2), (150, 7), (1100, 2), (2500, 5)])
 def test_any_chain_count_and_first_chain(monkeypatch: pytest.MonkeyPatch, chains: int, multiprocessors: int) -> None:
-    sampler = Sampler(monkeypatch, chains, *AWKWARD, multiprocessors, shared_memory=2**20 if chains < 99 else 11_000)
+    sampler = Sampler(monkeypatch, chains, *AWKWARD, multiprocessors, shared_memory=11_000)  # teams of 2 or more
     sampler.check_one_sweep(first_chain=48)
     sampler.check_one_sweep(first_chain=2**32 + 16)
 
@@ -153,7 +149,7 @@ def test_no_chains_still_advance_the_stream(monkeypatch: pytest.MonkeyPatch) -> 
 
 
 @pytest.mark.gpu
-@needs_gpu
+@pytest.mark.skipif(not loader.available(), reason="needs a GPU with CuPy")
 @pytest.mark.parametrize("chains", [128, 2000, 20_000])
 def test_a_replayed_graph_draws_afresh_on_the_whole_card(monkeypatch: pytest.MonkeyPatch, chains: int) -> None:
     direct, replayed = (Sampler(monkeypatch, chains, 784, 500, multiprocessors=1024) for _ in range(2))

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from cuda_emulator import Fenced, choose_device
+from cuda_emulator import Fenced, choose_device, require_fit
 from torch import Tensor
 
 from fastrbm_kernels.cuda.layouts import plan_sequential
@@ -32,9 +32,7 @@ class Trainer:
 
     def __init__(self, monkeypatch: pytest.MonkeyPatch, visible: int, hidden: int, scale: float = 1.3) -> None:
         self.device, card = choose_device(monkeypatch)
-        layout = plan_sequential(visible, hidden, card)
-        if layout is None:
-            pytest.skip("does not fit this card")
+        layout = require_fit(plan_sequential(visible, hidden, card))
         torch.manual_seed(0)
         self.layout, self.fenced = layout, Fenced(self.device)
         weight = torch.randn(visible, hidden) / (visible**0.5 + hidden**0.5)

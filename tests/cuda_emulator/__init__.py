@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import pytest
@@ -16,7 +17,18 @@ import torch
 from fastrbm_kernels.cuda import loader
 from fastrbm_kernels.plan import Card
 
-H100 = Card(capability=90, multiprocessors=132, shared_memory=232448)
+Layout = TypeVar("Layout")
+
+CARDS = {
+    card.capability: card
+    for card in (
+        Card(80, 108, 166912),
+        Card(89, 128, 101376),
+        Card(90, 132, 232448),
+        Card(100, 148, 232448),
+        Card(120, 170, 101376),
+    )
+}
 
 _ENTRY = """
 extern "C" const char* launch(int blocks, int shared_bytes, unsigned seed, int count, void** arguments, int* sizes) {
@@ -57,7 +69,15 @@ def choose_device(monkeypatch: pytest.MonkeyPatch) -> tuple[torch.device, Card]:
     if shutil.which("g++") is None:
         pytest.skip("needs a GPU with CuPy, or g++")
     monkeypatch.setattr(loader, "submit", submit)
-    return torch.device("cpu"), H100
+    return torch.device("cpu"), CARDS[90]
+
+
+def require_fit(layout: Layout | None) -> Layout:
+    """A small GPU may skip a shape. The emulator, which poses as a large one, may not."""
+    if layout is None and loader.available():
+        pytest.skip("does not fit this card")
+    assert layout is not None
+    return layout
 
 
 class Fenced:

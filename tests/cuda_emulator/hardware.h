@@ -27,7 +27,7 @@ static void* shared_memory() { return grid->blocks[block_index()].shared.data();
 
 static float bits_to_float(unsigned bits) { return same_bits<float>(bits); }
 static float fast_exp2(float power) { return exp2f(power); }
-static void keep_opaque(unsigned&) {}
+static auto opaque(auto word) { return word; }
 
 static float half_to_float(unsigned short bits) {
   static const std::vector<float> values = [] {  // a table, because the conversion may be a library call
@@ -65,11 +65,11 @@ static bool all_lanes(bool condition) {
   return all;
 }
 
-template <class T>
-static T* in_block(T* place, int block) {
+static void store_in_block(int block, float* place, const auto& value) {
   emulator::Block& other = grid->blocks.at(block);
   if (!other.started || other.finished == THREADS) grid->failure = "shared memory of a block that is not running";
-  return (T*)(other.shared.data() + ((char*)place - (char*)shared_memory()));
+  if (size_t(place) % sizeof value) grid->failure = "misaligned store";
+  memcpy(other.shared.data() + ((char*)place - (char*)shared_memory()), &value, sizeof value);
 }
 
 static void publish(unsigned* place, unsigned word) {

@@ -24,23 +24,34 @@ DEVICE void sync_block() { __syncthreads(); }
 DEVICE float shuffle_xor(float value, int lanes) { return __shfl_xor_sync(~0u, value, lanes); }
 DEVICE bool all_lanes(bool condition) { return __all_sync(~0u, condition); }
 
-// A cluster of one block uses no cluster instruction, so it also runs on cards older than sm_90.
-DEVICE void sync_cluster() {
+// store_in_block writes to the same place in the shared memory of any block of the cluster.
 #if CLUSTER_BLOCKS > 1
+DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.release;\n\tbarrier.cluster.wait.acquire;" ::: "memory");
-#else
-  sync_block();
-#endif
 }
 
-// The same place in the shared memory of another block of the cluster.
-template <class T>
-DEVICE T* in_block(T* place, int block) {
-#if CLUSTER_BLOCKS > 1
-  asm("mapa.u64 %0, %0, %1;" : "+l"(place) : "r"(block));
-#endif
-  return place;
+DEVICE unsigned cluster_address(int block, const float* place) {
+  unsigned address = __cvta_generic_to_shared(place);
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+  return address;
 }
+
+DEVICE void store_in_block(int block, float* place, float value) {
+  asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(cluster_address(block, place)), "f"(value) : "memory");
+}
+
+DEVICE void store_in_block(int block, float* place, const float (&values)[4]) {
+  asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(cluster_address(block, place)),
+               "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+               : "memory");
+}
+#else  // a lone block uses no cluster instruction, so it also runs on cards older than sm_90
+DEVICE void sync_cluster() { sync_block(); }
+DEVICE void store_in_block(int, float* place, float value) { *place = value; }
+DEVICE void store_in_block(int, float* place, const float (&values)[4]) {
+  *reinterpret_cast<float4*>(place) = {values[0], values[1], values[2], values[3]};
+}
+#endif
 
 // Global words that other blocks watch. Each word is atomic by itself and orders nothing else.
 DEVICE void publish(unsigned* place, unsigned word) {
@@ -90,7 +101,12 @@ DEVICE float fast_exp2(float power) {
   return value;
 }
 
-// Hides a value from the optimiser, which would otherwise hoist whatever is derived from it into registers.
-DEVICE void keep_opaque(unsigned& word) { asm volatile("" : "+r"(word)); }
+// Hides a 32-bit value from the optimiser, which would otherwise compute all that is derived from it ahead of the
+// loops and hold it in registers.
+template <class Word>
+DEVICE Word opaque(Word word) {
+  asm volatile("" : "+r"(word));
+  return word;
+}
 
 #endif

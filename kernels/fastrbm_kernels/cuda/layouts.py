@@ -8,14 +8,13 @@ from fastrbm_kernels.plan import Card
 _WARP = 32
 # With at most this many threads in a block, each may have all 255 registers.
 _FULL_REGISTER_THREADS = 256
-# What the compiler was seen to fit in them with no spill: a thread's weights, plus so many for each of its rows and
-# for each 32 of its columns.
-_TILE_REGISTERS, _ROW_REGISTERS, _SLOT_REGISTERS = 184, 12, 8
+# What the compiler fits in them with no spill: a thread's weights, plus so many for each of its rows and columns.
+_TILE_REGISTERS, _ROW_REGISTERS, _COLUMN_REGISTERS = 176, 8, 0.5
 
 # resident.cu draws tiles of 16 units for groups of 32 chains.
 _TILE, _GROUP = 16, 32
 # A lane keeps one register for each tile of a layer: (most tiles, threads that leave room for them).
-_RESIDENT_THREADS = ((64, 2 * _FULL_REGISTER_THREADS), (192, _FULL_REGISTER_THREADS))
+_RESIDENT_THREADS = ((64, 384), (160, _FULL_REGISTER_THREADS))
 
 
 def _ceil_div(count: int, size: int) -> int:
@@ -64,7 +63,7 @@ def plan_sequential(visible: int, hidden: int, card: Card) -> SequentialLayout |
     for blocks in (1, 2, 4, 8, 16):
         columns = _ceil_div(hidden, blocks)
         slots = _ceil_div(columns, _WARP)
-        registers = rows * (columns + _ROW_REGISTERS) + slots * _SLOT_REGISTERS
+        registers = rows * columns + rows * _ROW_REGISTERS + columns * _COLUMN_REGISTERS
         # `Shared` in sequential.cu, which asserts this size.
         fours = 2 * blocks * _ceil_div(visible, 4 * blocks) + warps + blocks
         shared_bytes = 16 * fours + 4 * _WARP * (slots * (3 * warps + 2) + 2 * rows * warps)

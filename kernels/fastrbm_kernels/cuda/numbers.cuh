@@ -5,8 +5,8 @@ using u64 = unsigned long long;
 constexpr int WARP = 32;
 
 DEVICE constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
-DEVICE int lane_index() { return thread_index() % WARP; }
-DEVICE int warp_index() { return thread_index() / WARP; }
+DEVICE int lane_index() { return unsigned(thread_index()) % WARP; }
+DEVICE int warp_index() { return unsigned(thread_index()) / WARP; }
 
 struct Float32 {
   using Stored = float;

@@ -1,6 +1,8 @@
 // The package's one random stream; reference/random.py defines it.
 struct Stream {
-  u64 seed, draw;
+  unsigned key[2];
+  u64 draw;
+  DEVICE Stream after(i64 draws) const { return {{key[0], key[1]}, draw + draws}; }
 };
 
 // Philox4x32-10. The four uniforms are for chains {c, c + 8} by units {2j, 2j + 1}, unit fastest.
@@ -9,8 +11,8 @@ DEVICE void draw_uniforms(Stream stream, unsigned chain_pair, unsigned unit_pair
 #pragma unroll
   for (unsigned round = 0; round < 10; ++round) {
     const u64 first = u64(words[0]) * 0xD2511F53u, second = u64(words[2]) * 0xCD9E8D57u;
-    words[0] = unsigned(second >> 32) ^ words[1] ^ (unsigned(stream.seed) + round * 0x9E3779B9u);
-    words[2] = unsigned(first >> 32) ^ words[3] ^ (unsigned(stream.seed >> 32) + round * 0xBB67AE85u);
+    words[0] = unsigned(second >> 32) ^ words[1] ^ (stream.key[0] + round * 0x9E3779B9u);
+    words[2] = unsigned(first >> 32) ^ words[3] ^ (stream.key[1] + round * 0xBB67AE85u);
     words[1] = unsigned(second);
     words[3] = unsigned(first);
   }

@@ -5,9 +5,9 @@ struct alignas(16) Four {
 
 template <int COUNT>
 DEVICE Four sum_fours(const Four* fours, int stride = 1) {
-  Four total = fours[0];
-#pragma unroll
-  for (int k = 1; k < COUNT; ++k) {
+  Four total = {};
+#pragma unroll 8  // more loads in flight would spill
+  for (int k = 0; k < COUNT; ++k) {
     const Four next = fours[k * stride];
 #pragma unroll
     for (int i = 0; i < 4; ++i) total.at[i] += next.at[i];

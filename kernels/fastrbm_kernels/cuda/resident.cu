@@ -95,7 +95,7 @@ struct Layer {
   DEVICE void for_each_state(i64 group, int tile, Visit visit) const {
 #pragma unroll
     for (int row = 0; row < 4; ++row) {
-      const i64 chain = group * GROUP + chain_in_group(row);
+      const i64 chain = group * GROUP + opaque(chain_in_group(row));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int unit = tile * TILE + unit_in_tile(i / 2, i % 2);
@@ -118,22 +118,23 @@ struct Layer {
 
   // Padded units are drawn like any other: their weights are zero, so they reach nothing.
   template <int INPUT_WORDS>
-  DEVICE unsigned draw_tile(int held, unsigned (&inputs)[INPUT_WORDS], Stream stream, unsigned first_pair) const {
+  DEVICE unsigned draw_tile(int held, const unsigned (&inputs)[INPUT_WORDS], Stream stream, unsigned first_pair) const {
     float sums[2][2][4] = {};  // [16 chains][half][row of the two, neighbour]
 #pragma unroll
     for (int k = 0; k < INPUT_TILES; ++k) {
-      keep_opaque(inputs[k]);
+      const unsigned word = opaque(inputs[k]);
       const Fragment fragment = weights[held].fragments[k][lane_index()];
 #pragma unroll
       for (int sixteen = 0; sixteen < 2; ++sixteen) {
         unsigned operand[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          operand[i] = inputs[k] << i / 2 * 4 & 0x10001u << bit_place(2 * sixteen + i % 2, 0, 0);
+          operand[i] = (word << i / 2 * 4) & (0x10001u << bit_place(2 * sixteen + i % 2, 0, 0));
         multiply_tiles(sums[sixteen][0], operand, fragment.halves[0]);
         multiply_tiles(sums[sixteen][1], operand, fragment.halves[1]);
       }
     }
+    stream = {{opaque(stream.key[0]), opaque(stream.key[1])}, stream.draw};
     unsigned bits = 0;
 #pragma unroll
     for (int call = 0; call < 4; ++call) {
@@ -182,7 +183,7 @@ KERNEL resident(VISIBLE_STATE::Stored* visible_states, HIDDEN_STATE::Stored* hid
   const Hidden hidden = {place, reinterpret_cast<Hidden::Weights*>(visible.weights_end()),
                          mailbox + Visible::WORDS * WARP, hidden_states, chains};
   if (thread_index() == 0) {
-    start = {rng[0], rng[1]};
+    start = {{unsigned(rng[0]), unsigned(rng[0] >> 32)}, rng[1]};
     if (int(take_ticket(scratch)) == block_count() - 1) rng[1] = start.draw + 2 * sweeps;  // all have read it
   }
   visible.stage(weight, hidden_stride, visible_stride, visible_bias);
@@ -196,12 +197,11 @@ KERNEL resident(VISIBLE_STATE::Stored* visible_states, HIDDEN_STATE::Stored* hid
     visible.send_stored(group, tag);
     for (i64 sweep = 0; sweep < sweeps; ++sweep, tag ^= BOTH_TAGS) {
       const bool last = sweep == sweeps - 1;
-      const u64 draw = start.draw + 2 * sweep;
-      hidden.draw(visible, tag, {start.seed, draw}, first_pair, [&](int tile, unsigned bits) {
+      hidden.draw(visible, tag, start.after(2 * sweep), first_pair, [&](int tile, unsigned bits) {
         hidden.send(tile, bits, tag);
         if (last) hidden.store(group, tile, bits);
       });
-      visible.draw(hidden, tag, {start.seed, draw + 1}, first_pair, [&](int tile, unsigned bits) {
+      visible.draw(hidden, tag, start.after(2 * sweep + 1), first_pair, [&](int tile, unsigned bits) {
         if (last) visible.store(group, tile, bits);
         else visible.send(tile, bits, tag ^ BOTH_TAGS);
       });

@@ -20,7 +20,7 @@ struct Shared {
   float projections[WARPS][WIDTH];
   float hidden[WARPS][WIDTH], hidden_delta[WARPS][WIDTH];  // a copy for each warp saves a block barrier
   // With no momentum a velocity is just the last move, so it is rebuilt at the end from that move's factors.
-  float last_hidden[WIDTH], last_delta[WIDTH], last_up[ROWS][THREADS], last_down[ROWS][THREADS];
+  float last_hidden[WIDTH], last_delta[WIDTH], last_up[ROWS * THREADS], last_down[ROWS * THREADS];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "layouts.py must agree");
 
@@ -29,7 +29,18 @@ DEVICE int slot_column(int slot) { return slot * WARP + lane_index(); }
 DEVICE int hidden_unit(int column) { return block_index() * COLUMNS + column; }
 DEVICE bool has_row(int row) { return visible_unit(row) < VISIBLE; }
 DEVICE bool has_column(int column) { return column < COLUMNS && hidden_unit(column) < HIDDEN; }
-DEVICE int weight_offset(int row, int column) { return visible_unit(row) * HIDDEN + hidden_unit(column); }
+
+// Calls visit(row, column, offset in W) for each of this thread's weights that is not padding.
+template <class Visit>
+DEVICE void for_each_weight(Visit visit) {
+  const int first_row = opaque(visible_unit(0)), first_column = opaque(hidden_unit(0));
+#pragma unroll
+  for (int r = 0; r < ROWS; ++r)
+#pragma unroll
+    for (int c = 0; c < COLUMNS; ++c)
+      if (first_row < VISIBLE - r * THREADS && first_column < HIDDEN - c)
+        visit(r, c, i64(first_row * HIDDEN + first_column) + r * THREADS * HIDDEN + c);
+}
 
 // A row of the data, left unconverted so that nothing waits for it until the next step.
 struct Sample {
@@ -66,19 +77,22 @@ DEVICE float projected(const Shared& shared, int slot) {
 
 // W times the hidden units. Each block adds up one share of the visible units, then hands it to all the others.
 DEVICE void reconstruct(Shared& shared, const Tile& w, float (&products)[ROWS]) {
+  float sums[ROWS] = {};
+#pragma unroll
+  for (int c = 0; c < COLUMNS; ++c)
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) sums[r] += w[r][c] * shared.hidden[warp_index()][c];
 #pragma unroll
   for (int r = 0; r < ROWS; ++r) {
-    float sum = 0;
-#pragma unroll
-    for (int c = 0; c < COLUMNS; ++c) sum += w[r][c] * shared.hidden[warp_index()][c];
     const int four = visible_unit(r) / 4;
     float* place = &shared.shares[block_index() * SHARE + four % SHARE].at[thread_index() % 4];
-    if (four < CLUSTER_BLOCKS * SHARE) *in_block(place, four / SHARE) = sum;
+    if (four < CLUSTER_BLOCKS * SHARE) store_in_block(four / SHARE, place, sums[r]);
   }
   sync_cluster();
+#pragma unroll 1
   for (int job = thread_index(); job < CLUSTER_BLOCKS * SHARE; job += THREADS) {
     Four* place = &shared.totals[block_index() * SHARE + job % SHARE];
-    *in_block(place, job / SHARE) = sum_fours<CLUSTER_BLOCKS>(&shared.shares[job % SHARE], SHARE);
+    store_in_block(job / SHARE, place->at, sum_fours<CLUSTER_BLOCKS>(&shared.shares[job % SHARE], SHARE).at);
   }
   sync_cluster();
 #pragma unroll
@@ -89,20 +103,22 @@ DEVICE void reconstruct(Shared& shared, const Tile& w, float (&products)[ROWS]) 
 DEVICE Four sum_over_cluster(Shared& shared, const Four& hidden_terms) {
   if (warp_index() == 0) {
     const float term = warp_sums(hidden_terms.at);
-    for (int block = lane_index() / 4; block < CLUSTER_BLOCKS; block += WARP / 4)
-      *in_block(&shared.hidden_terms[block_index()].at[lane_index() % 4], block) = term;
+#pragma unroll
+    for (int first = 0; first < CLUSTER_BLOCKS; first += WARP / 4)
+      if (const int block = first + lane_index() / 4; block < CLUSTER_BLOCKS)
+        store_in_block(block, &shared.hidden_terms[block_index()].at[lane_index() % 4], term);
   }
   sync_cluster();
   return sum_fours<CLUSTER_BLOCKS>(shared.hidden_terms);
 }
 
 DEVICE void write_velocities(const Shared& shared, float last_size, float* weight, float* visible, float* hidden) {
-  for (int r = 0; r < ROWS && has_row(r); ++r) {
-    const float up = shared.last_up[r][thread_index()], down = shared.last_down[r][thread_index()];
-    for (int c = 0; has_column(c); ++c)
-      weight[weight_offset(r, c)] = up * shared.last_delta[c] + down * shared.last_hidden[c];
-    if (block_index() == 0) visible[visible_unit(r)] = BIAS_GAIN * down;
-  }
+  for_each_weight([&](int r, int c, i64 offset) {
+    weight[offset] = shared.last_up[visible_unit(r)] * shared.last_delta[c] +
+                     shared.last_down[visible_unit(r)] * shared.last_hidden[c];
+  });
+  for (int unit = thread_index(); unit < VISIBLE && block_index() == 0; unit += THREADS)
+    visible[unit] = BIAS_GAIN * shared.last_down[unit];
   for (int c = thread_index(); has_column(c); c += THREADS)
     hidden[hidden_unit(c)] = BIAS_GAIN * last_size * shared.last_delta[c];
 }
@@ -118,14 +134,13 @@ KERNEL sequential(const DATA::Stored* data, i64 data_rows, const i64* order, con
   const int warp = warp_index();
   const float scale = *data_scale;
 
-  Tile w;
+  Tile w = {};
+  for_each_weight([&](int r, int c, i64 offset) { w[r][c] = weight[offset]; });
   float bv[ROWS], x_mean[ROWS], bh[SLOTS], y_mean[SLOTS];
 #pragma unroll
   for (int r = 0; r < ROWS; ++r) {
     bv[r] = has_row(r) ? visible_bias[visible_unit(r)] : 0;
     x_mean[r] = has_row(r) ? visible_mean[visible_unit(r)] : 0;
-#pragma unroll
-    for (int c = 0; c < COLUMNS; ++c) w[r][c] = has_row(r) && has_column(c) ? weight[weight_offset(r, c)] : 0;
   }
 #pragma unroll
   for (int s = 0; s < SLOTS; ++s) {
@@ -191,20 +206,25 @@ KERNEL sequential(const DATA::Stored* data, i64 data_rows, const i64* order, con
     }
     if (!isfinite(error)) continue;
 
+    float up_moves[ROWS], down_moves[ROWS];
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) up_moves[r] = up.size * x1[r], down_moves[r] = down.size * visible_delta[r];
+#pragma unroll
+    for (int c = 0; c < COLUMNS; ++c)
+#pragma unroll
+      for (int r = 0; r < ROWS; ++r)
+        w[r][c] = w[r][c] - up_moves[r] * shared.hidden_delta[warp][c] - down_moves[r] * shared.hidden[warp][c];
+
     // Re-centring moves the hidden mean by this much of y, and the visible bias by the new W times that.
     constexpr float CENTRING = 1 / (1 + CENTRING_ROWS);
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) {
-      const float up_move = up.size * x1[r], down_move = down.size * visible_delta[r];
-#pragma unroll
-      for (int c = 0; c < COLUMNS; ++c)
-        w[r][c] = w[r][c] - up_move * shared.hidden_delta[warp][c] - down_move * shared.hidden[warp][c];
-      bv[r] -= BIAS_STEP_GAIN * down_move;
+      bv[r] -= BIAS_STEP_GAIN * down_moves[r];
       if (PUBLISHED) continue;
-      const float change = up_move * hidden_terms.at[CROSS] + down_move * hidden_terms.at[FACTOR_SQUARES];
+      const float change = up_moves[r] * hidden_terms.at[CROSS] + down_moves[r] * hidden_terms.at[FACTOR_SQUARES];
       bv[r] += CENTRING * (products[r] - change);
-      shared.last_up[r][thread_index()] = up_move;
-      shared.last_down[r][thread_index()] = down_move;
+      shared.last_up[visible_unit(r)] = up_moves[r];
+      shared.last_down[visible_unit(r)] = down_moves[r];
     }
 #pragma unroll
     for (int s = 0; s < SLOTS; ++s) {
@@ -218,18 +238,16 @@ KERNEL sequential(const DATA::Stored* data, i64 data_rows, const i64* order, con
   }
 
   if (!moved) return;
+  for_each_weight([&](int r, int c, i64 offset) { weight[offset] = w[r][c]; });
 #pragma unroll
-  for (int r = 0; r < ROWS; ++r) {
-    if (has_row(r) && block_index() == 0) visible_bias[visible_unit(r)] = bv[r];
-#pragma unroll
-    for (int c = 0; c < COLUMNS; ++c)
-      if (has_row(r) && has_column(c)) weight[weight_offset(r, c)] = w[r][c];
-  }
+  for (int r = 0; r < ROWS; ++r)
+    if (has_row(r) && block_index() == 0) visible_bias[opaque(visible_unit(r))] = bv[r];
 #pragma unroll
   for (int s = 0; s < SLOTS; ++s) {
     if (warp != 0 || !has_column(slot_column(s))) continue;
-    hidden_bias[hidden_unit(slot_column(s))] = bh[s];
-    hidden_mean[hidden_unit(slot_column(s))] = y_mean[s];
+    const int unit = opaque(hidden_unit(slot_column(s)));
+    hidden_bias[unit] = bh[s];
+    hidden_mean[unit] = y_mean[s];
   }
   if (PUBLISHED) return;
   sync_block();
