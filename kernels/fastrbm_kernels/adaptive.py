@@ -104,6 +104,7 @@ def _sides(
 def _gather_batch(
     data: tl.tensor,
     targets: tl.tensor,
+    target_scale: tl.tensor,
     data_rows: int,
     order: tl.tensor,
     bounds: tl.tuple,
@@ -115,7 +116,7 @@ def _gather_batch(
     start, rows = bounds
     gather(data, data_rows, order + start, rows, s.scale, s.visible_mean, low + op.x0, S.visible, S.padded_visible)
     if targets is not None:
-        gather(targets, data_rows, order + start, rows, None, None, low + op.y0, S.hidden, S.padded_hidden)
+        gather(targets, data_rows, order + start, rows, target_scale, None, low + op.y0, S.hidden, S.padded_hidden)
 
 
 @triton.jit
@@ -152,6 +153,7 @@ def _step_sizes(full: tl.tensor, at: Sums, rows: tl.tensor, constant: tl.tensor,
 def adaptive_kernel(
     data: tl.tensor,
     targets: tl.tensor,
+    target_scale: tl.float32,
     order: tl.tensor,
     cooldown: tl.tensor,
     s: AdaptiveState,
@@ -178,7 +180,7 @@ def adaptive_kernel(
     up, down = _sides(s, low, op, full, at, slopes, V)
     if FUSED or PHASE == STAGE:
         copy_matrix(s.weight, S.hidden, weight, S.padded_hidden, S.visible)
-        _gather_batch(data, targets, data_rows, order, batch_bounds(0, steps, order_rows), s, low, op, S)
+        _gather_batch(data, targets, target_scale, data_rows, order, batch_bounds(0, steps, order_rows), s, low, op, S)
         grid_barrier(counters, PHASE)
     # Without disable_licm, every phase's addresses are hoisted out of this loop and spill.
     for step in tl.range(only_step, steps if FUSED else only_step + 1, disable_licm=True):
@@ -234,7 +236,16 @@ def adaptive_kernel(
                     update(s, up, down, weight, full + at.y0_total, up_step, down_step, momentum, all_rows, S, V)
                 if step + 1 < steps:
                     _gather_batch(
-                        data, targets, data_rows, order, batch_bounds(step + 1, steps, order_rows), s, low, op, S
+                        data,
+                        targets,
+                        target_scale,
+                        data_rows,
+                        order,
+                        batch_bounds(step + 1, steps, order_rows),
+                        s,
+                        low,
+                        op,
+                        S,
                     )
                 grid_barrier(counters, PHASE)
 
@@ -299,7 +310,8 @@ def _launch(
 
     slopes = tuple(map(float, (*(rule.slopes if variant.tied else rule.output_slopes), *rule.output_slopes)))
     constant = float(rule.constant_step) if rule.name == "constant" else 0.0
-    tensors = (as_numbers(data), None if targets is None else as_numbers(targets), order, cooldown, model, log)
+    supervision = (None if targets is None else as_numbers(targets), float(rule.target_scale))
+    tensors = (as_numbers(data), *supervision, order, cooldown, model, log)
     arguments = (
         *tensors,
         low,

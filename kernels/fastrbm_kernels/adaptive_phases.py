@@ -79,7 +79,9 @@ def gather(
     for tile in tl.range(from_the_end(), tiles, tl.num_programs(0), disable_licm=True):
         row, col = tile_corner(tile, WIDTH, STRIP_ROWS, RUN)
         values = gather_tile(data, data_rows, UNITS, order, rows, row, col, STRIP_ROWS, RUN)
-        if scale is not None:
+        if mean is None:
+            values *= scale
+        else:
             values = values * load_run(scale, UNITS, col, RUN)[None, :] - load_run(mean, UNITS, col, RUN)[None, :]
         store_tile(batch, rows, WIDTH, row, col, values)
 

@@ -52,6 +52,7 @@ class Rule(NamedTuple):
     negative_slope: float = 0.01
     linear_output: bool = False
     constant_step: float = 0.0
+    target_scale: float = 1.0  # multiplies a supervised layer's targets
 
     @property
     def slopes(self) -> tuple[float, float]:

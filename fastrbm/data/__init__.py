@@ -1,0 +1,1 @@
+"""From what a user passes to batches on the device: sources, checks and the feed."""

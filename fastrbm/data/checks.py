@@ -1,0 +1,108 @@
+"""One pass over the data that refuses bad values and gathers what training starts from."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrbm.data.sources import Source, open_source
+from fastrbm.training.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Per-column statistics in float64, over all ranks' rows."""
+
+    mean: Tensor
+    variance: Tensor
+    low: Tensor
+    high: Tensor
+    rows: float  # with weights, the number of equal rows that would tell as much
+
+
+def _refuse(chunk: Tensor, bad: Tensor, first_row: int, name: str, cure: str) -> None:
+    row, column = bad.nonzero()[0].tolist()
+    value = float(chunk[row, column])
+    shown = "NaN" if value != value else "infinity" if abs(value) == np.inf else f"{value:g}"
+    raise ValueError(f"{name} contains {shown} at row {first_row + row}, column {column}. {cure}")
+
+
+def check_values(chunk: Tensor, first_row: int, name: str, unit_interval: bool, allow_nan: bool = False) -> None:
+    if chunk.dtype == torch.bool:
+        return
+    if allow_nan:
+        chunk = chunk.masked_fill(chunk.isnan(), 0)
+    low, high = map(float, torch.aminmax(chunk))
+    largest = float(torch.finfo(torch.float32).max)
+    if not -largest <= low <= high <= largest:
+        cure = "Every value must be finite in float32: drop, fill or rescale such entries first."
+        _refuse(chunk, ~(chunk.double().abs() <= largest), first_row, name, cure)
+    # Min-max scalers overshoot by a rounding error.
+    if unit_interval and (low < -1e-6 or high > 1 + 1e-6):
+        cure = "A BernoulliRBM needs values in [0, 1]: scale or binarise the data (pixels / 255), or use ReluRBM."
+        label = f"Negative values in data: {name}" if low < 0 else name
+        _refuse(chunk, (chunk.double() < -1e-6) | (chunk.double() > 1 + 1e-6), first_row, label, cure)
+
+
+def check_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
+    if sample_weight is None:
+        return None
+    if np.isscalar(sample_weight):
+        sample_weight = np.full(rows, sample_weight)
+    shape = np.shape(sample_weight)
+    if shape != (rows,):
+        raise ValueError(f"sample_weight has shape {tuple(shape)}; give one weight for each of the {rows} rows.")
+    weights = open_column(sample_weight, "sample_weight").gathered(torch.device("cpu"), torch.float64).numpy()[:, 0]
+    if not np.isfinite(weights).all() or weights.min() < 0 or not weights.any():
+        raise ValueError("sample_weight must be finite and not negative, with at least one weight above zero.")
+    return weights
+
+
+def open_column(values: Any, name: str) -> Source:
+    """Like open_source, but a vector is one column."""
+    if not hasattr(values, "shape") or hasattr(values, "iloc"):
+        values = np.asarray(values)
+    if len(values.shape) == 1:
+        return replace(open_source(values[:][:, None], name), vector=True)
+    return open_source(values, name)
+
+
+class Scan:
+    """This rank's rows, checked and summed. Sums are taken about the first row, so a large offset costs no digits."""
+
+    def __init__(
+        self, source: Source, device: torch.device, weights: np.ndarray | None, name: str, unit_interval: bool = False
+    ) -> None:
+        self.rows, self.origin = source.rows, source.read(slice(0, 1))[0].to(device).float().double()
+        self.total, self.squares = torch.zeros_like(self.origin), torch.zeros_like(self.origin)
+        self.low, self.high = self.origin.float(), self.origin.float()
+        self.weight = float(source.rows if weights is None else weights.sum())
+        self.squared_weight = float(source.rows if weights is None else weights @ weights)
+        columns, check = torch.arange(source.width, dtype=torch.float64, device=device).cos(), self.origin.new_zeros(())
+        for rows, chunk in source.chunks(device):
+            check_values(chunk, rows.start, name, unit_interval)
+            values = chunk.float()
+            self.low, self.high = self.low.minimum(values.amin(0)), self.high.maximum(values.amax(0))
+            centred = values.double().sub_(self.origin)
+            weight = centred.new_ones(len(chunk)) if weights is None else torch.tensor(weights[rows], device=device)
+            place = torch.arange(rows.start, rows.stop, dtype=torch.float64, device=device).cos_()
+            check += (centred @ columns) @ (place * weight)
+            self.total += weight @ centred
+            self.squares += weight @ centred.square_()
+        # Tells one data set from another, and from its own rows in another order.
+        self.fingerprint = [float(source.rows), float(self.origin @ columns), float(self.squares.sum()), float(check)]
+
+    def summary(self, ranks: Ranks) -> Summary:
+        offset = self.total / self.weight if self.weight else self.total
+        own_mean, own_squares = self.origin + offset, self.squares - self.total * offset
+        weight, squared_weight = ranks.sum(self.total.new_tensor([self.weight, self.squared_weight])).tolist()
+        mean = ranks.sum(own_mean * (self.weight / weight))
+        variance = ranks.sum(own_squares + self.weight * (own_mean - mean).square()).clamp(min=0) / weight
+        return Summary(mean, variance, -ranks.max(-self.low), ranks.max(self.high), weight**2 / squared_weight)
+
+
+def same_data(first: list[float], second: list[float]) -> bool:
+    """Allows for another device's order of summation."""
+    return len(first) == len(second) and bool(np.allclose(first, second, rtol=1e-9, atol=0))

@@ -1,0 +1,197 @@
+"""A fitted layer: its parameters, the attributes that show them, and functions applied to rows a chunk at a time."""
+
+import os
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Tensor
+
+from fastrbm import storage
+from fastrbm.arrays import is_foreign, like
+from fastrbm.data.checks import check_values, check_weights, open_column
+from fastrbm.data.sources import Source, open_source
+from fastrbm.devices import require_memory, resolve_device
+from fastrbm.training.course import Course
+from fastrbm_kernels.reference.precision import full_precision
+from fastrbm_kernels.state import Parameters
+
+CPU = torch.device("cpu")
+
+
+def map_rows(
+    function: Callable[[Tensor], Tensor],
+    data: Any,
+    source: Source,
+    device: torch.device,
+    widest: int,
+    unit_interval: bool = False,
+    allow_nan: bool = False,
+) -> Tensor:
+    """Checks the rows and applies `function` in fp32, or in fp64 to fp64. Host data's result stays on the host."""
+    dtype, result = torch.promote_types(source.dtype, torch.float32), None
+    home = source.tensor.device if source.tensor is not None and (isinstance(data, Tensor) or is_foreign(data)) else CPU
+    with full_precision(device):
+        for rows, chunk in source.chunks(device, widest):
+            check_values(chunk, rows.start, "X", unit_interval, allow_nan)
+            values = function(chunk.to(dtype))
+            if result is None:
+                require_memory(home, {"the number of rows in one call": source.rows * values[0].nbytes})
+                result = values.new_empty((source.rows, *values.shape[1:]), device=home)
+            result[rows] = values
+    assert result is not None
+    return result
+
+
+def check_features(estimator: BaseEstimator, X: Any, source: Source, reset: bool = False) -> None:
+    """scikit-learn's record and check of the width and column names."""
+    stand_in = X if hasattr(X, "columns") else np.empty((0, source.width))
+    validate_data(estimator, stand_in, reset=reset, skip_check_array=True)
+
+
+def weighted_mean(values: Tensor, sample_weight: Any) -> float:
+    return float(np.average(values.cpu().double().numpy(), weights=check_weights(sample_weight, len(values))))
+
+
+def _checked_copy(values: Any, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+    if shape is not None and tuple(np.shape(values)) != shape:
+        raise ValueError(f"{name} has shape {tuple(np.shape(values))}; it must be {shape}.")
+    tensor = (open_source if shape is None else open_column)(values, name).gathered(CPU)
+    check_values(tensor, 0, name, unit_interval=False)
+    return tensor.to(torch.float32, copy=True).reshape(shape or tensor.shape)
+
+
+def _exposed(name: str) -> Any:
+    """A parameter as a NumPy array: the model's own memory on a CPU, and a read-only copy of it from a GPU."""
+
+    def get(model: "Model") -> np.ndarray:
+        check_is_fitted(model)
+        array = model._tensors[name].cpu().numpy().T
+        array.flags.writeable &= not model._tensors[name].is_cuda
+        return array
+
+    def put(model: "Model", values: Any) -> None:
+        tensor = _checked_copy(values, name, None if name == "weight" else (len(values),))
+        model._tensors = {**getattr(model, "_tensors", {}), name: tensor.T.contiguous() if name == "weight" else tensor}
+        if model.__sklearn_is_fitted__() and not hasattr(model, "_facts"):
+            model._adopt(model._tensors)
+
+    return property(get, put)
+
+
+class Model(storage.Saved, BaseEstimator):
+    n_components: Any
+    device: str
+    precision: str
+
+    _tensors: dict[str, Tensor]  # the plain parameters, and whatever training needs
+    _facts: dict[str, Any]  # what was decided from the data
+    _course: Course | None
+    _unit_interval = False
+
+    components_ = _exposed("weight")
+    intercept_hidden_ = _exposed("hidden_bias")
+    intercept_visible_ = _exposed("visible_bias")
+
+    @classmethod
+    def from_parameters(cls, weight: Any, visible_bias: Any, hidden_bias: Any, **params: Any) -> Self:
+        """A fitted model from a copy of these parameters. `weight` is (visible, hidden)."""
+        matrix = _checked_copy(weight, "weight")
+        model = cls(**{"n_components": matrix.shape[1], **params})
+        if model.n_components != matrix.shape[1]:
+            raise ValueError(f"n_components={model.n_components}, but weight has {matrix.shape[1]} columns.")
+        model._check_settings()
+        visible = _checked_copy(visible_bias, "visible_bias", tuple(matrix.shape[:1]))
+        hidden = _checked_copy(hidden_bias, "hidden_bias", tuple(matrix.shape[1:]))
+        model._adopt(Parameters(matrix, visible, hidden)._asdict())
+        model._parameters()
+        return model
+
+    def _adopt(self, tensors: dict[str, Tensor]) -> None:
+        self._tensors, self._facts, self._course = tensors, self._facts_without_data(), None
+        self.n_features_in_ = len(tensors["weight"])
+
+    def _facts_without_data(self) -> dict[str, Any]:
+        return {}
+
+    def _check_settings(self) -> None:
+        """Raises ValueError for an impossible setting."""
+
+    @property
+    def history_(self) -> dict[str, list[float]]:
+        check_is_fitted(self)
+        return {name: list(values) for name, values in (self._course.history if self._course else {}).items()}
+
+    @property
+    def n_iter_(self) -> int:
+        check_is_fitted(self)
+        return self._course.epoch if self._course else 0
+
+    @property
+    def diagnostics_(self) -> dict[str, list[int]]:
+        """The constant features, and the hidden units that are dead or saturated, as of the last finished fit."""
+        check_is_fitted(self)
+        return self._facts.get("diagnostics", {})
+
+    @property
+    def _n_features_out(self) -> int:
+        check_is_fitted(self)
+        return self._tensors["weight"].shape[1]
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return all(name in getattr(self, "_tensors", ()) for name in Parameters._fields)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse, tags.input_tags.positive_only = True, self._unit_interval
+        if tags.transformer_tags is not None:
+            tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def _parameters(self, like: Tensor | None = None) -> Parameters:
+        """On the model's device, or as `like`'s type."""
+        if like is not None:
+            return Parameters(*(self._tensors[name].to(like) for name in Parameters._fields))
+        check_is_fitted(self)
+        device = resolve_device(self.device)
+        self._tensors.update({name: tensor.to(device) for name, tensor in self._tensors.items()})
+        return Parameters(*(self._tensors[name] for name in Parameters._fields))
+
+    def _over_visible(self, function: Callable[[Tensor], Tensor], X: Any, allow_nan: bool = False) -> Tensor:
+        weight, source = self._parameters().weight, open_source(X)
+        check_features(self, X, source)
+        return map_rows(function, X, source, weight.device, weight.shape[1], self._unit_interval, allow_nan)
+
+    def _over_hidden(self, function: Callable[[Tensor], Tensor], X: Any) -> Any:
+        weight, source = self._parameters().weight, open_source(X)
+        if source.width != weight.shape[1]:
+            raise ValueError(f"X has {source.width} features, but the model has {weight.shape[1]} hidden units.")
+        return like(X, map_rows(function, X, source, weight.device, len(weight), self._unit_interval))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle made on a GPU opens on any machine."""
+        state = dict(super().__getstate__())
+        if "_tensors" in state:
+            state["_tensors"] = {name: tensor.cpu() for name, tensor in state["_tensors"].items()}
+        return state
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the model, with all that resuming needs, as one safetensors file. The write is atomic."""
+        check_is_fitted(self)
+        storage.save(self, path)
+
+    def _pack(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        names = getattr(self, "feature_names_in_", None)
+        course = self._course and asdict(self._course)
+        return {"facts": self._facts, "course": course, "names": None if names is None else list(names)}, self._tensors
+
+    def _unpack(self, state: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        self._tensors, self._facts = tensors, state["facts"]
+        self._course, self.n_features_in_ = state["course"] and Course(**state["course"]), len(tensors["weight"])
+        if state["names"] is not None:
+            self.feature_names_in_ = np.array(state["names"], dtype=object)

@@ -1,0 +1,248 @@
+"""How a Bernoulli RBM trains: its defaults, its schedules and its persistent chains."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrbm import ops
+from fastrbm.adaptive_model import merged, random_weight
+from fastrbm.data.feed import Segment
+from fastrbm.data.sources import Source
+from fastrbm.errors import check_choice, check_count, check_number, is_auto
+from fastrbm.likelihood import pseudo_likelihood
+from fastrbm.rbm import RBM
+from fastrbm.sampling import Sampler
+from fastrbm.training.course import EXCHANGE, START, Course
+from fastrbm.training.job import Job
+from fastrbm.training.ranks import Ranks
+from fastrbm_kernels.state import Parameters, UpdateRule, WeightedState
+
+Schedule = float | Callable[[float], float]
+_AUTO_SWEEPS, _AUTO_CHAINS = 5, 128
+
+
+def _tabulate(name: str, schedule: Callable[[float], float], fractions: np.ndarray, interval: str) -> np.ndarray:
+    values = [float(schedule(fraction)) for fraction in fractions.tolist()]
+    for extreme in (np.min(values), np.max(values)):
+        check_number(f"Every value of the {name} schedule", float(extreme), interval)
+    return np.array(values)
+
+
+def base_bias(moments: Tensor) -> Tensor:
+    """The logits of the smoothed column means."""
+    mean, _, rows = moments
+    return ((mean.clamp(0, 1) * rows + 0.5) / (rows + 1)).logit().float()
+
+
+class WeightedModel(RBM):
+    learning_rate: Schedule | str
+    beta: Schedule
+    n_chains: int | str
+    gibbs_steps: int | str
+    n_temperatures: int
+    l1: float
+    l2: float
+    centered: bool
+    chain_statistic: str
+
+    _unit_interval = True
+    _kept = Parameters._fields
+    _divergence_cure = "Lower learning_rate or leave it at 'auto', and raise beta or gibbs_steps."
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        for name, interval in (("learning_rate", "(0, inf)"), ("beta", "(0, 1]")):
+            if callable(schedule := getattr(self, name)):
+                _tabulate(name, schedule, np.arange(64) / 64, "[" + interval[1:])
+            else:
+                check_number(name, schedule, interval, auto=name == "learning_rate")
+        check_count("n_chains", self.n_chains, auto=True)
+        check_count("gibbs_steps", self.gibbs_steps, auto=True)
+        check_count("n_temperatures", self.n_temperatures)
+        check_number("l1", self.l1, "[0, inf)")
+        check_number("l2", self.l2, "[0, inf)")
+        check_choice("centered", self.centered, (True, False))
+        check_choice("chain_statistic", self.chain_statistic, ("mean", "sample"))
+
+    def _slopes(self, hidden: bool) -> None:
+        return None
+
+    @property
+    def _sweeps(self) -> int:
+        """The automatic rate is high, which only well-mixed chains can bear."""
+        if is_auto(self.gibbs_steps):
+            return _AUTO_SWEEPS if is_auto(self.learning_rate) else 1
+        return int(self.gibbs_steps)
+
+    @property
+    def _products(self) -> int:
+        return 3 + 2 * self._sweeps * self.n_temperatures
+
+    def _chain_count(self, batch_size: int) -> int:
+        if is_auto(self.n_chains):
+            return max(batch_size, _AUTO_CHAINS if is_auto(self.batch_size) else 16)
+        return int(self.n_chains)
+
+    def _rows_in_flight(self, batch_size: int) -> int:
+        return max(batch_size, len(self._tensors["chains"]))
+
+    def _memory(self, sources: list[Source], batch_size: int) -> dict[str, int]:
+        chains = self._chain_count(batch_size) * self.n_temperatures
+        size = 4 * 4 * chains * (sources[0].width + self.n_components)
+        return {**super()._memory(sources, batch_size), f"n_chains x n_temperatures ({chains:,})": size}
+
+    def _auto_batch_size(self, rows: int, stream: bool) -> int:
+        return 2 ** int(math.log2(min(max(rows / 4000, 128), 1024)))
+
+    def _auto_epochs(self, job: Job, steps_per_epoch: int) -> int:
+        """More rows deserve more updates. Small models need the most, and can afford them."""
+        weights = job.sources[0].width * self.n_components
+        steps = 15000 * (job.rows / 2000) ** 0.2 * min(2e4 / weights, 1) ** 0.3
+        return min(math.ceil(steps / steps_per_epoch), 1000)
+
+    def _auto_held_fraction(self, rows: int, epochs: int) -> float:
+        """A few passes cannot overfit, and a few rows cannot show it."""
+        return min(0.1, 2000 / rows) if epochs >= 10 and rows >= 30 else 0.0
+
+    def _auto_rate(self, batch_size: int) -> float:
+        """Lower for wide layers, whose units move together, and for noisy or slowly mixing statistics."""
+        rows = min(batch_size, len(self._tensors["chains"]), _AUTO_CHAINS)
+        width, beta = self._tensors["weight"].shape[1], 1.0 if callable(self.beta) else self.beta
+        noise, mixing = (rows / _AUTO_CHAINS) ** 0.5, (min(self._sweeps, _AUTO_SWEEPS) / _AUTO_SWEEPS * beta) ** 0.5
+        return 0.5 * min(24 / width, 1) ** 0.5 * noise * mixing * (1 if self.centered else 0.5)
+
+    def _start(self, job: Job, course: Course) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        visible, hidden, tensors = job.sources[0].width, self.n_components, dict[str, Tensor]()
+        weight = random_weight(visible, hidden, min(0.1, 1 / (visible**0.5 + hidden**0.5)), course.seed, job.device)
+        mean = merged(tensors, "moments", job.summaries[0])[0].float()
+        # Offsets that leave the visible units at their base rates and the hidden ones at a half.
+        biases = base_bias(tensors["moments"]) - weight.sum(1) / 2, -(weight * mean[:, None]).sum(0)
+        return {**tensors, **self._fresh_state(Parameters(weight, *biases), mean, course)}, {}
+
+    def _fresh_state(self, parameters: Parameters, mean: Tensor, course: Course) -> dict[str, Tensor]:
+        state = ops.weighted_state(parameters, mean, self._chain_count(course.batch_size), course.seed)
+        coins = np.random.default_rng((course.seed, START, 1)).integers(2, size=state.chains.shape, dtype=bool)
+        state.chains.copy_(torch.from_numpy(coins))
+        return state._asdict()
+
+    def _take_up(self, job: Job, course: Course) -> None:
+        parameters, tensors = self._parameters(), self._tensors
+        tensors["data_mean"] = merged(tensors, "moments", job.summaries[0])[0].float()
+        if "chains" not in tensors:
+            tensors.update(self._fresh_state(parameters, tensors["data_mean"], course))
+            tensors["chains"] = self._sampler(course.seed).sweep(
+                self._starting_points(len(tensors["chains"]), course.seed), 1
+            )
+        elif not is_auto(self.n_chains) and self.n_chains != len(tensors["chains"]):
+            tensors["chains"] = tensors["chains"][torch.arange(int(self.n_chains)) % len(tensors["chains"])]
+
+    def _sampler(self, seed: int) -> Sampler:
+        parameters = self._parameters()
+        rng = ops.random_state(seed, parameters.weight.device)
+        return Sampler(parameters, rng, np.random.default_rng(seed), self.precision)
+
+    def _starting_points(self, count: int, seed: int) -> Tensor:
+        """Visible states near the model's distribution."""
+        raise NotImplementedError
+
+    def _schedules(self, fractions: np.ndarray, steps_done: int) -> np.ndarray:
+        assert self._course is not None
+        course, rate, beta = self._course, self.learning_rate, self.beta
+        steps = steps_done + np.arange(len(fractions))
+        if callable(rate):
+            rates = _tabulate("learning_rate", rate, fractions, "[0, inf)")
+        elif isinstance(rate, str):  # a stream has no end to decay towards, so its rate falls with its age
+            rates = self._auto_rate(course.batch_size) * (
+                (1 + steps / 200) ** -0.5 if course.open_ended else 1 - fractions
+            )
+        else:
+            rates = rate * (1 - fractions)
+        betas = _tabulate("beta", beta, fractions, "[0, 1]") if callable(beta) else np.full(len(steps), beta)
+        return np.stack([rates, np.where(steps == 0, 1, betas)]).astype(np.float32)
+
+    def _advance(self, segment: Segment, fractions: np.ndarray, steps_done: int, ranks: Ranks) -> Tensor:
+        data, state = segment.data[0], WeightedState(*(self._tensors[name] for name in WeightedState._fields))
+        rates, betas = torch.from_numpy(self._schedules(fractions, steps_done)).to(data.device, non_blocking=True)
+        share = ranks.share_of_chains(len(state.chains))
+        state = state._replace(chains=state.chains[share])
+        rule = UpdateRule(
+            self._sweeps, float(self.l1), float(self.l2), bool(self.centered), self.chain_statistic == "sample"
+        )
+        options: dict[str, Any] = {
+            "first_chain": share.start,
+            "distributed": ranks.size > 1,
+            "precision": self.precision,
+        }
+        if self.n_temperatures == 1:
+            applied = ops.weighted_updates(data, segment.order, rates, betas, state, rule, **options)[1]
+        else:
+            flags = []
+            for index, order in enumerate(segment.order.tensor_split(segment.steps)):
+                self._temper(share, steps_done + index)
+                schedule = rates[index : index + 1], betas[index : index + 1]
+                flags.append(ops.weighted_updates(data, order, *schedule, state, rule._replace(sweeps=1), **options)[1])
+            applied = torch.cat(flags)
+        return torch.where(applied, rates, torch.nan)[:, None]
+
+    def _temper(self, share: slice, step: int) -> None:
+        """Replaces this rank's chains by the coldest rung of their ladders."""
+        assert self._course is not None
+        tensors, random = self._tensors, np.random.default_rng((self._course.seed, EXCHANGE, step))
+        shape = (len(tensors["chains"]), self.n_temperatures)
+        if "ladder" not in tensors or tensors["ladder"].shape[:2] != shape:
+            tensors["ladder"] = (
+                self._sampler(self._course.seed).visible_from(tensors["chains"])[:, None].repeat(1, shape[1], 1)
+            )
+        if share.start == share.stop:
+            tensors["rng"][1] += 2 * self._sweeps
+            return
+        sampler = Sampler(self._parameters(), tensors["rng"], random, self.precision)
+        noise, base = 1 - random.random(shape)[share], base_bias(tensors["moments"])
+        tensors["chains"][share] = sampler.exchange(
+            tensors["ladder"][share], base, self._sweeps, step, noise, share.start
+        )
+
+    def _join_chains(self, ranks: Ranks) -> None:
+        for name in ("chains", "ladder") if ranks.size > 1 else ():
+            if name in self._tensors:
+                share, own = (
+                    ranks.share_of_chains(len(self._tensors[name])),
+                    torch.zeros_like(self._tensors[name], dtype=torch.uint8),
+                )
+                own[share] = self._tensors[name][share]
+                self._tensors[name].copy_(ranks.max(own))
+
+    def _epoch_figures(self, log_means: np.ndarray) -> dict[str, float]:
+        return {"step_size": float(log_means[0])}
+
+    def _figures(self, job: Job, course: Course) -> dict[str, float]:
+        rows = job.probe(course)[0][: min(max(job.rows // 16, 256), 1024)]
+        return {
+            "error": float(self._squared_errors(rows).mean()),
+            "pseudo_likelihood": self._quick_score([rows], job.rows),
+        }
+
+    @staticmethod
+    def _binarised(rows: Tensor) -> Tensor:
+        """Values between 0 and 1 are probabilities. An evenly spread, fixed sequence draws from them."""
+        golden = torch.arange(rows.numel(), device=rows.device).view(rows.shape) * 40503 % 65521
+        return (rows * 65521 > golden + 0.5).float()
+
+    def _quick_score(self, rows: list[Tensor], training_rows: int) -> float:
+        units = max(min(max(training_rows // 4, 2048), 16384) // len(rows[0]), 1)
+        return float(pseudo_likelihood(self._binarised(rows[0]), self._parameters(rows[0]), units).mean())
+
+    def _idle_units(self, rows: Tensor) -> list[int]:
+        """Saturated: on for every row, or off for every row."""
+        low, high = torch.aminmax(self._up(rows), dim=0)
+        return ((low > 0.99) | (high < 0.01)).nonzero()[:, 0].tolist() if len(rows) >= 16 else []
+
+    def _worse_than_mean(self, job: Job, probe: list[Tensor]) -> bool:
+        visible, (weight, _, hidden_bias) = self._binarised(probe[0]), self._parameters()
+        independent = Parameters(torch.zeros_like(weight[:, :1]), base_bias(self._tensors["moments"]), hidden_bias[:1])
+        score, of_the_mean = (float(pseudo_likelihood(visible, p, 8).mean()) for p in (self._parameters(), independent))
+        return not score >= 1.02 * of_the_mean
