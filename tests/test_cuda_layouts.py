@@ -26,7 +26,7 @@ def test_a_sequential_layout_covers_the_model_within_the_card(visible: int, hidd
         assert layout.threads % 32 == 0 and layout.threads <= 256 and layout.shared_bytes <= card.shared_memory
         assert layout.blocks <= {80: 1, 89: 1, 90: 16, 100: 16, 120: 8}[card.capability]
     else:
-        assert visible * hidden > 100
+        assert visible > 3072 or hidden > 6
 
 
 @settings(max_examples=300)

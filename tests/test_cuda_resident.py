@@ -16,8 +16,8 @@ from fastrbm_kernels.state import Parameters
 
 # Both halves of the seed count, and the draw number carries into its upper half during the first sweep.
 SEED, DRAW = -0x1234_5678_9ABC_DEF1, 2**32 - 1
-# A probability this close to its uniform may fall on either side in fp32.
-NEAR_TIE = 1e-5
+# A probability this close to its uniform may fall on either side in fp32, which tensor cores truncate.
+NEAR_TIE = 5e-5
 AWKWARD = 70, 37
 
 

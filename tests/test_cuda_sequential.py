@@ -13,7 +13,7 @@ from fastrbm_kernels.reference.adaptive import adaptive_steps
 from fastrbm_kernels.state import LOG_ERROR, LOG_STEPS, LOG_WIDTH, AdaptiveState, Rule
 
 ROWS = 9
-TOLERANCE = 2e-4
+TOLERANCE = 5e-5  # of the update, not of the weights
 RULES = {
     "published": Rule("published"),
     "published, other slopes": Rule("published", positive_slope=0.7, negative_slope=0.3),

@@ -36,6 +36,6 @@ def resident_sweeps(
         layout.teams * layout.members,
         layout.shared_bytes,
         *(visible, hidden, len(visible)),
-        *(weight, *weight.stride(), visible_bias, hidden_bias),
+        *(weight, weight.stride(0), weight.stride(1), visible_bias, hidden_bias),
         *(rng, sweeps, first_chain, layout.members, layout.crews, scratch),
     )
