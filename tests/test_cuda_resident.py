@@ -83,7 +83,7 @@ def check_draw(states: Tensor, logits: Tensor, draw: int, first_chain: int) -> N
         (33, 784, 500, 16, (torch.float16, torch.float16)),
         (5, 805, 100, 13, (torch.uint8, torch.bfloat16)),
         (17, 19, 1100, 3, (torch.bfloat16, torch.uint8)),
-        (40, 1, 1, 4, (torch.float32, torch.float16)),
+        (40, 1, 1, 4, (torch.bool, torch.bool)),
     ],
 )
 def test_shapes_and_state_types(

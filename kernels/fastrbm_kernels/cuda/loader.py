@@ -11,7 +11,13 @@ import torch
 from torch import Tensor
 
 # The structs of numbers.cuh.
-ELEMENTS = {torch.float32: "Float32", torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.uint8: "UInt8"}
+ELEMENTS = {
+    torch.float32: "Float32",
+    torch.float16: "Float16",
+    torch.bfloat16: "BFloat16",
+    torch.uint8: "UInt8",
+    torch.bool: "UInt8",
+}
 
 _LARGEST_PORTABLE_CLUSTER = 8
 _ALLOW_LARGER_CLUSTERS = 14  # CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
