@@ -186,7 +186,7 @@ class BernoulliRBM(WeightedModel):
         return torch.cat(parts).float().numpy()
 
     def impute(self, X: Any, *, draw: bool = False, n_steps: int = 100, random_state: Any = None) -> Any:
-        """X with each NaN replaced by its probability of being 1 given the rest of the row, or with `draw` by a sample."""
+        """X with each NaN replaced by its probability given the rest of the row, or with `draw` by a sample."""
         check_count("n_steps", n_steps)
         sampler = self._sampler(self._next_seed(random_state))
         start = self._annealer(seed_from(sampler.random)).base_bias

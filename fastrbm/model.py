@@ -1,6 +1,5 @@
 """A fitted layer: its parameters, the attributes that show them, and functions applied to rows a chunk at a time."""
 
-import os
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, Self
@@ -180,18 +179,9 @@ class Model(storage.Saved, BaseEstimator):
             state["_tensors"] = {name: tensor.cpu() for name, tensor in state["_tensors"].items()}
         return state
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the model, with all that resuming needs, as one safetensors file. The write is atomic."""
-        check_is_fitted(self)
-        storage.save(self, path)
-
     def _pack(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        names = getattr(self, "feature_names_in_", None)
-        course = self._course and asdict(self._course)
-        return {"facts": self._facts, "course": course, "names": None if names is None else list(names)}, self._tensors
+        return {"facts": self._facts, "course": self._course and asdict(self._course)}, self._tensors
 
     def _unpack(self, state: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-        self._tensors, self._facts = tensors, state["facts"]
-        self._course, self.n_features_in_ = state["course"] and Course(**state["course"]), len(tensors["weight"])
-        if state["names"] is not None:
-            self.feature_names_in_ = np.array(state["names"], dtype=object)
+        self._tensors = {name: tensor for name, tensor in tensors.items() if "/" not in name}  # those are settings
+        self._facts, self._course = state["facts"], state["course"] and Course(**state["course"])

@@ -12,6 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.torch
 import torch
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 import fastrbm
@@ -37,6 +38,11 @@ class Saved:
 
     # How the command line turned a file's columns into this model's input: files.Preprocessing, as a dict.
     preprocessing: dict[str, Any] | None = None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the model, with all that resuming needs, as one safetensors file. The write is atomic."""
+        check_is_fitted(self)
+        _write(self, path)
 
     def _pack(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise NotImplementedError
@@ -78,6 +84,8 @@ def describe(estimator: Any, tensors: dict[str, Tensor], prefix: str = "") -> di
     description = {"class": name, "settings": settings, "preprocessing": estimator.preprocessing, "state": None}
     if estimator.__sklearn_is_fitted__():
         description["state"], own = estimator._pack()
+        description["features"] = estimator.n_features_in_
+        description["feature_names"] = list(getattr(estimator, "feature_names_in_", []))
         tensors.update({prefix + name: tensor for name, tensor in own.items()})
     return description
 
@@ -98,7 +106,10 @@ def rebuild(description: dict[str, Any], tensors: dict[str, Tensor], device: Any
         estimator.preprocessing = description["preprocessing"]
     if description["state"] is not None:
         own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-        estimator._unpack(description["state"], {n: t for n, t in own.items() if "/" not in n or n.startswith("layer")})
+        estimator._unpack(description["state"], own)
+        estimator.n_features_in_ = description["features"]
+        if description["feature_names"]:
+            estimator.feature_names_in_ = np.array(description["feature_names"], dtype=object)
     return estimator
 
 
@@ -117,7 +128,7 @@ def check_writable(path: str | os.PathLike[str]) -> None:
         raise OSError(f"Cannot write to {path}: name a file in a folder that exists and is writable.")
 
 
-def save(estimator: Saved, path: str | os.PathLike[str]) -> None:
+def _write(estimator: Saved, path: str | os.PathLike[str]) -> None:
     """Writes beside the target and renames, so that a crash or a full disk leaves the previous file whole."""
     check_writable(path)
     tensors: dict[str, Tensor] = {}

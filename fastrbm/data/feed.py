@@ -117,7 +117,7 @@ class Feed:
 
     def _turn_to(self, epoch: int, first_step: int) -> _Window:
         self._window = None
-        window, queued = self._ahead and self._ahead.result(), None
+        window, queued = self._ahead.result() if self._ahead else None, None
         if window is None or (window.epoch, window.first_step) != (epoch, first_step):
             if self._copies is not None:
                 self._copies.wait_stream(torch.cuda.current_stream(self.device))

@@ -257,10 +257,10 @@ def _layouts(shape: Shape, variant: Variant, rows: int, joined: bool) -> tuple[L
     second = weight * (published and variant.tied)
     visible = (rows * v, rows * v * variant.tied, rows * v * variant.tied, rows * v * published)
     hidden = (rows * h, rows * h * (not variant.updates), rows * h, rows * h * published)
-    slots = [MOST_PROGRAMS.value] * 7
+    slots = [MOST_PROGRAMS.value] * (Sums._fields.index("rows") - Sums._fields.index("weight_squares"))
     return (
         lay_out(Operands(weight, weight, second, *visible, *hidden)),
-        lay_out(Sums(blocks * v, blocks * h, blocks * h, *slots, 1, v, h, h, weight * joined, second * joined)),
+        lay_out(Sums._make([blocks * v, blocks * h, blocks * h, *slots, 1, v, h, h, weight * joined, second * joined])),
     )
 
 

@@ -7,6 +7,7 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,7 +36,7 @@ _INTERPRETER = Card(capability=90, multiprocessors=1, shared_memory=232448)
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return _INTERPRETER
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     capability = 10 * properties.major + properties.minor
     return Card(capability, properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
@@ -84,8 +85,11 @@ def _stream_type(device: torch.device) -> StreamType:
     return HostStream if device.type == "cpu" else PhiloxStream
 
 
-def _resident_sweeps(chains: int, weight: Tensor, highest: bool) -> Callable[..., None] | None:
-    layout = None if highest else _module("cuda.layouts").plan_resident(chains, *weight.shape, card_of(weight.device))
+def _resident_sweeps(weight: Tensor, highest: bool, *states: Tensor) -> Callable[..., None] | None:
+    chains = len(states[0])
+    if highest or not chains or any(tensor.dtype == torch.float64 for tensor in states):
+        return None
+    layout = _module("cuda.layouts").plan_resident(chains, *weight.shape, card_of(weight.device))
     return layout and (lambda *arguments: _module("cuda.resident").resident_sweeps(*arguments, layout))
 
 
@@ -105,7 +109,8 @@ def adaptive_steps(
         with full_precision(weight.device):
             return adaptive.adaptive_steps(data, targets, order, cooldown, state, rule, all_reduce)
     with _on(weight.device):
-        if route == "cuda" and len(order) == len(cooldown) and targets is None and all_reduce is None:
+        per_sample = len(order) == len(cooldown) and targets is None and all_reduce is None
+        if route == "cuda" and per_sample and data.dtype != torch.float64:
             layout = _module("cuda.layouts").plan_sequential(*weight.shape, card_of(weight.device))
             if layout is not None:
                 return _module("cuda.sequential").sequential_steps(data, order.long(), cooldown, state, rule, layout)
@@ -143,7 +148,7 @@ def gibbs_sweeps(
             return gibbs.gibbs_sweeps(*arguments, _stream_type(weight.device))
     with _on(weight.device):
         plain = route == "cuda" and tempering is None and clamped is None
-        resident = _resident_sweeps(len(visible), weight, highest) if plain else None
+        resident = _resident_sweeps(weight, highest, visible, hidden) if plain else None
         # The resident kernel keeps states as bits, so a start that may hold probabilities takes one Triton sweep.
         in_triton = sweeps if resident is None else int(visible.dtype != torch.bool)
         log_weights, plan = weight.new_empty(0, dtype=torch.float64), _plan(len(visible), weight, highest)
@@ -176,9 +181,7 @@ def weighted_updates(
     with _on(weight.device):
         launch = _module("weighted").weighted_updates
         rest = (first_chain, all_reduce, highest, _plan(max(chains, -(-len(order) // len(rates))), weight, highest))
-        resident = (
-            _resident_sweeps(chains, weight.T, highest) if route == "cuda" and rule.sweeps > 1 and chains else None
-        )
+        resident = _resident_sweeps(weight.T, highest, state.chains) if route == "cuda" and rule.sweeps > 1 else None
         if resident is None:
             return launch(data, order, rates, betas, state, rule, *rest)
         # The hidden states persist, so the layers swap roles. The last sweep is Triton's, which needs its statistics.

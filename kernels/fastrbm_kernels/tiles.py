@@ -210,7 +210,7 @@ def copy_matrix(source: tl.tensor, source_width: int, target: tl.tensor, target_
 def batch_bounds(step: int, steps: int, total: int) -> tuple[tl.tensor, tl.tensor]:
     """The start and length of a step's slice of the row order, as torch.tensor_split cuts it."""
     short, longer = total // steps, total % steps
-    return step * short + tl.minimum(step, longer), (short + (step < longer)).to(tl.int32)
+    return step * short + tl.minimum(step, longer), tl.cast(short + (step < longer), tl.int32)
 
 
 @triton.jit

@@ -218,7 +218,7 @@ def _update_weights(
     if JOINED:
         all_rows, all_chains = tl.load(full + at.counts), tl.load(full + at.counts + 1)
     else:
-        all_rows, all_chains = rows.to(tl.float32), chains.to(tl.float32)
+        all_rows, all_chains = tl.cast(rows, tl.float32), tl.cast(chains, tl.float32)
     tiles = tile_count(S.visible, S.hidden, SIDE, SIDE)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), disable_licm=True):
         row, col = tile_corner(tile, S.hidden, SIDE, SIDE)
@@ -337,7 +337,7 @@ def weighted_kernel(
         grid_barrier(counters, PHASE)
         if PHASE == STATISTICS:
             _statistics(low, op, full, at, rows, chains, S)
-        if FUSED or (PHASE == WEIGHTS or PHASE == JOINED_WEIGHTS):
+        if FUSED or (PHASE == WEIGHTS or PHASE == JOINED_WEIGHTS):  # noqa: SIM109 (Triton has no `in`)
             beta = tl.load(betas + step)
             _update_weights(s, low, op, full, at, rows, chains, rate, beta, rule, S, PHASE == JOINED_WEIGHTS)
             grid_barrier(counters, PHASE)

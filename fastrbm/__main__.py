@@ -1,0 +1,3 @@
+from fastrbm.cli import main
+
+raise SystemExit(main())

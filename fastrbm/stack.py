@@ -1,0 +1,291 @@
+"""Greedy layer-wise pretraining of a stack of RBMs."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor, nn
+
+from fastrbm import finetune, storage
+from fastrbm.arrays import like
+from fastrbm.bernoulli_rbm import BernoulliRBM
+from fastrbm.data.feed import make_resident
+from fastrbm.data.sources import Source, open_source
+from fastrbm.devices import require_memory
+from fastrbm.errors import is_auto
+from fastrbm.model import check_features, map_rows, weighted_mean
+from fastrbm.rbm import RBM
+from fastrbm.relu_rbm import ReluRBM
+from fastrbm.training.loop import Checkpoints
+from fastrbm.training.trainable import Path, checkpoints_for, meet, seed_from
+from fastrbm_kernels.reference.precision import full_precision
+
+
+def _torch_layer(layer: RBM, hidden: bool) -> list[nn.Module]:
+    weight, visible_bias, hidden_bias = layer._parameters()
+    matrix, bias, slopes = (
+        (weight.T, hidden_bias, layer._slopes(True)) if hidden else (weight, visible_bias, layer._slopes(False))
+    )
+    gain = 1.0 if slopes is None else slopes[0]
+    if gain <= 0:
+        raise ValueError("A layer whose positive_slope is not above 0 has no plain PyTorch form.")
+    linear = nn.utils.skip_init(nn.Linear, matrix.shape[1], len(matrix), device=weight.device, dtype=weight.dtype)
+    linear.load_state_dict({"weight": gain * matrix, "bias": gain * bias})
+    if slopes is None:
+        return [linear, nn.Sigmoid()]
+    return [linear] if slopes[0] == slopes[1] else [linear, nn.LeakyReLU(slopes[1] / gain)]
+
+
+class DeepBeliefNetwork(ClassNamePrefixFeaturesOutMixin, TransformerMixin, storage.Saved, BaseEstimator):
+    """RBMs trained one after another, each on the activations of those below.
+
+    Args:
+        n_components: For each layer, a width (a ReluRBM) or a configured ReluRBM or BernoulliRBM.
+
+    The other settings are those of every estimator (docs/api.md). They go to each layer that has left its own at the
+    default; `device` and `distributed` go to all.
+    """
+
+    def __init__(
+        self,
+        n_components: Sequence[int | RBM] | int = (256, 64),
+        *,
+        batch_size: int | str = "auto",
+        n_iter: int | str = "auto",
+        random_state: Any = None,
+        verbose: int = 0,
+        device: str = "auto",
+        precision: str = "auto",
+        distributed: bool = False,
+    ) -> None:
+        self.n_components = n_components
+        self.batch_size = batch_size
+        self.n_iter = n_iter
+        self.random_state = random_state
+        self.verbose = verbose
+        self.device = device
+        self.precision = precision
+        self.distributed = distributed
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        validation: Any = None,
+        checkpoint: Path | None = None,
+        checkpoint_seconds: float = 60.0,
+    ) -> Self:
+        """Pretrains every layer. After an interruption the model is the layers trained so far."""
+        checkpoints = checkpoints_for(self.save, checkpoint, checkpoint_seconds)
+        return self._train(X, self._new_layers(), sample_weight, validation, checkpoints, "fit")
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """One pass of each layer over X."""
+        layers = self._placed(self._layers) if self.__sklearn_is_fitted__() else self._new_layers()
+        return self._train(X, layers, sample_weight, None, None, "partial_fit")
+
+    def resume(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        validation: Any = None,
+        checkpoint: Path | None = None,
+        checkpoint_seconds: float = 60.0,
+    ) -> Self:
+        """Finishes an interrupted fit from its place in the stack, bit for bit."""
+        check_is_fitted(self)
+        checkpoints = checkpoints_for(self.save, checkpoint, checkpoint_seconds)
+        return self._train(X, self._placed(self._layers), sample_weight, validation, checkpoints, "resume")
+
+    def transform(self, X: Any) -> Any:
+        """The top layer's activations."""
+        return like(X, self._over(X, self._up))
+
+    def inverse_transform(self, X: Any) -> Any:
+        source, top = open_source(X), self.layers_[-1]
+        if source.width != self._n_features_out:
+            raise ValueError(f"X has {source.width} features, but the top layer has {self._n_features_out} units.")
+        return like(X, map_rows(self._down, X, source, self._device(), self._widest, top._unit_interval))
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Minus the mean squared error of reconstructing X through the whole stack."""
+        errors = self._over(X, lambda rows: (self._down(self._up(rows)) - rows).double().square().mean(1))
+        return -weighted_mean(errors, sample_weight)
+
+    def sample(self, n_samples: int = 1, *, random_state: Any = None, **options: Any) -> np.ndarray:
+        """For a stack of Bernoulli RBMs: the top one's samples, drawn down through the rest."""
+        layers = [layer for layer in self.layers_ if isinstance(layer, BernoulliRBM)]
+        if layers != self.layers_:
+            raise ValueError("ReLU layers are deterministic; only a stack of BernoulliRBMs has samples.")
+        *lower, top = layers
+        states = torch.from_numpy(top.sample(n_samples, random_state=random_state, **options)).to(self._device())
+        for index, layer in reversed(list(enumerate(lower))):
+            seed = layer._next_seed(None if random_state is None else (seed_from(random_state) + index + 1) % 2**63)
+            states = layer._sampler(seed).visible_from(states)
+        return states.cpu().numpy()
+
+    def to_torch(self) -> nn.Sequential:
+        """Plain PyTorch layers, with their own copy of the parameters, that compute `transform`."""
+        return nn.Sequential(*(module for layer in self.layers_ for module in _torch_layer(layer, hidden=True)))
+
+    def to_autoencoder(self) -> nn.Sequential:
+        """The stack unrolled, with untied weights: `inverse_transform` of `transform`."""
+        decoder = (module for layer in reversed(self.layers_) for module in _torch_layer(layer, hidden=False))
+        return nn.Sequential(*self.to_torch(), *decoder)
+
+    def fine_tune_autoencoder(self, X: Any, **options: Any) -> nn.Sequential:
+        """`to_autoencoder()` after backpropagation on the squared error. `options` are those of finetune.train."""
+        return finetune.train(self.to_autoencoder(), X, **{"random_state": self.random_state, **options})
+
+    def fine_tune_classifier(self, X: Any, y: Any = None, **options: Any) -> nn.Sequential:
+        """`to_torch()` and a linear layer, after backpropagation. Output i is the logit of `classes_[i]`."""
+        source = open_source(X)
+        classes, labels = finetune.encode_labels(source.labels if y is None else y, source.rows)
+        network = self.to_torch().append(finetune.zero_head(self._n_features_out, len(classes), self._device()))
+        network.classes_ = classes  # type: ignore[assignment]
+        return finetune.train(network, source, labels, **{"random_state": self.random_state, **options})
+
+    @property
+    def layers_(self) -> list[RBM]:
+        check_is_fitted(self)
+        return self._placed([layer for layer in self._layers if layer.__sklearn_is_fitted__()])
+
+    @property
+    def history_(self) -> dict[str, list[float]]:
+        """The layers' epochs one after another. "layer" says whose each is."""
+        histories: list[dict[str, Any]] = [
+            {**layer.history_, "layer": [index] * layer.n_iter_} for index, layer in enumerate(self.layers_)
+        ]
+        names = [name for name in histories[0] if all(name in history or not history["layer"] for history in histories)]
+        return {name: [value for history in histories for value in history.get(name, [])] for name in names}
+
+    @property
+    def n_iter_(self) -> int:
+        """The most epochs that a layer has had."""
+        return max(layer.n_iter_ for layer in self.layers_)
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.layers_[-1]._n_features_out
+
+    @property
+    def _widest(self) -> int:
+        return max(max(layer._tensors["weight"].shape) for layer in self.layers_)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_layers") and self._layers[0].__sklearn_is_fitted__()
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse, tags.transformer_tags.preserves_dtype = True, ["float64", "float32"]
+        return tags
+
+    def _device(self) -> torch.device:
+        return [layer._parameters() for layer in self.layers_][0].weight.device
+
+    def _up(self, rows: Tensor) -> Tensor:
+        for layer in self.layers_:
+            rows = layer._up(rows)
+        return rows
+
+    def _down(self, rows: Tensor) -> Tensor:
+        for layer in reversed(self.layers_):
+            rows = layer._down(rows)
+        return rows
+
+    def _over(self, X: Any, function: Any) -> Tensor:
+        device, source = self._device(), open_source(X)
+        check_features(self, X, source)
+        return map_rows(function, X, source, device, self._widest, self.layers_[0]._unit_interval)
+
+    def _placed(self, layers: list[RBM]) -> list[RBM]:
+        for layer in layers:
+            layer.device, layer.distributed, layer.verbose = (
+                self.device,
+                self.distributed,
+                self.verbose or layer.verbose,
+            )
+        return layers
+
+    def _new_layers(self) -> list[RBM]:
+        given: Any = self.n_components
+        given = list(given) if isinstance(given, (Sequence, np.ndarray)) else [given]
+        layers = [clone(item) if isinstance(item, RBM) else ReluRBM(item) for item in given]
+        if not layers:
+            raise ValueError("n_components is empty; give a width or an estimator for each layer.")
+        seeds = np.random.default_rng(seed_from(self.random_state))
+        for below, layer in zip([None, *layers], layers, strict=False):
+            inherited = [name for name in ("batch_size", "n_iter", "precision") if is_auto(getattr(layer, name))]
+            seed = seed_from(seeds)
+            layer.set_params(**{name: getattr(self, name) for name in inherited})
+            layer.random_state = seed if layer.random_state is None else seed_from(layer.random_state)
+            layer._check_settings()
+            if layer._unit_interval and below is not None and not below._unit_interval:
+                raise ValueError(
+                    "A BernoulliRBM cannot follow a ReluRBM, whose activations leave [0, 1]; put it first."
+                )
+        return self._placed(layers)
+
+    def _train(
+        self, X: Any, layers: list[RBM], weights: Any, validation: Any, checkpoints: Checkpoints | None, method: str
+    ) -> Self:
+        device, ranks = meet(self.device, self.distributed)
+        with ranks.together():
+            source, held = open_source(X), None if validation is None else open_source(validation, "validation")
+            fresh = not layers[0].__sklearn_is_fitted__()
+            check_features(BaseEstimator() if fresh else self, X, source, reset=fresh)
+            widths = [source.width, *(layer.n_components for layer in layers)]
+            needs = 7 * 4 * sum(a * b for a, b in zip(widths, widths[1:], strict=False))
+            require_memory(device, {f"n_components ({widths[1:]})": needs})
+
+        def adopt() -> None:
+            """Only once the first layer has accepted the data, so that a refused fit leaves the old model."""
+            if fresh and layers[0].__sklearn_is_fitted__():
+                self._layers = layers
+                check_features(self, X, first_source, reset=True)
+
+        def write() -> None:
+            adopt()
+            assert checkpoints is not None
+            checkpoints.write()
+
+        first_source, own = source, checkpoints and Checkpoints(write, checkpoints.seconds)
+        try:
+            for below, layer in zip([None, *layers], layers, strict=False):
+                if below is not None:
+                    source, held = self._above(below, source, device), held and self._above(below, held, device)
+                source = make_resident(source, device, needs, computed=below is not None)
+                if method == "partial_fit":
+                    layer.partial_fit(source, None, weights)
+                else:
+                    (layer._resume if layer.__sklearn_is_fitted__() else layer._fit)(source, None, weights, held, own)
+        finally:
+            adopt()
+        return self
+
+    @staticmethod
+    def _above(layer: RBM, source: Source, device: torch.device) -> Source:
+        def activations(rows: Tensor) -> Tensor:
+            with full_precision(device):
+                return layer._up(rows)
+
+        return source.mapped(activations, layer.n_components, device)
+
+    def _pack(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        tensors: dict[str, Tensor] = {}
+        return {
+            "layers": [storage.describe(layer, tensors, f"layer{i}/") for i, layer in enumerate(self._layers)]
+        }, tensors
+
+    def _unpack(self, state: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        self._layers = [
+            storage.rebuild(layer, tensors, self.device, f"layer{i}/") for i, layer in enumerate(state["layers"])
+        ]
