@@ -83,12 +83,12 @@ class AdaptiveModel(Trainable):
         visible, hidden = job.sources[0].width, self._hidden_width(job.sources)
         weight = random_weight(visible, hidden, 1 / (visible**0.5 + hidden**0.5), course.seed, job.device)
         tensors = Parameters(weight, weight.new_zeros(visible), weight.new_zeros(hidden))._asdict()
-        facts = {"rule": list(self._rule(self._wants_linear_output(job)))}
+        facts = {"rule": list(self._rule(self._wants_linear_output(job, course)))}
         self._rescale(tensors, facts, job, course, fresh=True)
         return tensors, facts
 
     def _take_up(self, job: Job, course: Course) -> None:
-        rule, before = self._rule(self._keeps_linear_output(job)), self._parameters()
+        rule, before = self._rule(self._keeps_linear_output(job, course)), self._parameters()
         stale = "scale" not in self._tensors or rule.name != self._fitted_rule.name
         if not stale:  # a user may have edited the parameters
             stale = not all(map(torch.equal, before, self._plain_parameters()))
@@ -126,10 +126,10 @@ class AdaptiveModel(Trainable):
         return not -self._quick_score(probe, job.rows) <= 1.02 * float(of_the_mean)
 
     @abstractmethod
-    def _wants_linear_output(self, job: Job) -> bool: ...
+    def _wants_linear_output(self, job: Job, course: Course) -> bool: ...
 
     @abstractmethod
-    def _keeps_linear_output(self, job: Job) -> bool:
+    def _keeps_linear_output(self, job: Job, course: Course) -> bool:
         """As `_wants_linear_output`, for a model that is already fitted."""
 
     @abstractmethod

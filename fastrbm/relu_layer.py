@@ -110,14 +110,18 @@ class ReluLayer(MultiOutputMixin, RegressorMixin, AdaptiveModel):
     def _facts_without_data(self) -> dict[str, Any]:
         return {"rule": list(self._rule(self.output_activation == "linear"))}
 
-    def _wants_linear_output(self, job: Job) -> bool:
+    def _wants_linear_output(self, job: Job, course: Course) -> bool:
         if self.output_activation != "auto" or self.rule == "published":
             return self.output_activation == "linear"
-        targets = job.probe(Course(0, 1, 1))[1].double()
+        targets = job.probe(course)[1].double()
         return bool(targets.clamp(max=0).square().sum() > _SIGNED_SHARE * targets.square().sum())
 
-    def _keeps_linear_output(self, job: Job) -> bool:
-        return self._fitted_rule.linear_output if self.output_activation == "auto" else self._wants_linear_output(job)
+    def _keeps_linear_output(self, job: Job, course: Course) -> bool:
+        return (
+            self._fitted_rule.linear_output
+            if self.output_activation == "auto"
+            else self._wants_linear_output(job, course)
+        )
 
     def _rescale(
         self, tensors: dict[str, Tensor], facts: dict[str, Any], job: Job, course: Course, fresh: bool

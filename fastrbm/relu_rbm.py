@@ -95,16 +95,16 @@ class ReluRBM(RBM, AdaptiveModel):
     def _facts_without_data(self) -> dict[str, Any]:
         return {"rule": list(self._rule(self.visible_activation == "linear"))}
 
-    def _wants_linear_output(self, job: Job) -> bool:
+    def _wants_linear_output(self, job: Job, course: Course) -> bool:
         if self.visible_activation == "auto" and self.rule != "published":
             return bool(job.summaries[0].low.min() < 0)
         return self.visible_activation == "linear"
 
-    def _keeps_linear_output(self, job: Job) -> bool:
+    def _keeps_linear_output(self, job: Job, course: Course) -> bool:
         linear = self._fitted_rule.linear_output
         if self.visible_activation != "auto":
             return self.visible_activation == "linear"
-        if self._wants_linear_output(job) and not linear:
+        if self._wants_linear_output(job, course) and not linear:
             raise ValueError(
                 "X has negative values, but the earlier data had none, so the visible units are rectified and cannot "
                 "fit them. Set visible_activation='linear', best from the first chunk on."

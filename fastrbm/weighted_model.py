@@ -233,7 +233,8 @@ class WeightedModel(RBM):
         return (rows * 65521 > golden + 0.5).float()
 
     def _quick_score(self, rows: list[Tensor], training_rows: int) -> float:
-        units = max(min(max(training_rows // 4, 2048), 16384) // len(rows[0]), 1)
+        flips = min(max(training_rows // 4, 2**18 // self.n_components, 2048), 16384)  # each costs a pass over H
+        units = max(flips // len(rows[0]), 1)
         return float(pseudo_likelihood(self._binarised(rows[0]), self._parameters(rows[0]), units).mean())
 
     def _idle_units(self, rows: Tensor) -> list[int]:

@@ -25,6 +25,7 @@ class Course:
     history: dict[str, list[float]] = field(default_factory=dict)
 
     held_fraction: float = 0.0
+    holding: bool = False  # whether that fraction is still out of the training
     held_rows_return: bool = False
     next_check: int = 0  # in steps
     measured: dict[str, float] = field(default_factory=dict)

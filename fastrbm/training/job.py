@@ -50,7 +50,7 @@ class Job:
         random = np.random.default_rng((course.seed, HOLD_OUT, self._shard))
         return random.choice(usable, min(count, len(usable) // 2), replace=False)
 
-    def _training_weights(self, course: Course) -> np.ndarray | None:
+    def _weights_without_held(self, course: Course) -> np.ndarray | None:
         held = self._held(course)
         if not len(held):
             return self.weights
@@ -62,13 +62,14 @@ class Job:
         """Also fixes the course's steps an epoch."""
         total_weight = sum(weight for _, weight in self.shards)
         draws = [
-            max(round(self.rows * weight / total_weight) - round(course.held_fraction * rows), 1)
+            max(round(self.rows * weight / total_weight) - round(course.held_fraction * rows) * course.holding, 1)
             for rows, weight in self.shards
         ]
         course.steps_per_epoch = min(math.ceil(sum(draws) / course.batch_size), max(draws))
         share = (self.ranks.rank, self.ranks.size) if len(self.shards) == 1 else (0, 1)
         batching, key = Batching(draws[self._shard], course.steps_per_epoch), (course.seed, SHUFFLE, self._shard)
-        return Feed(self.sources, batching, self.device, key, self._training_weights(course), share)
+        weights = self._weights_without_held(course) if course.holding else self.weights
+        return Feed(self.sources, batching, self.device, key, weights, share)
 
     def _sample(
         self, sources: list[Source], among: np.ndarray | None, weights: np.ndarray | None, most: int, seed: int
@@ -91,17 +92,16 @@ class Job:
 
     def probe(self, course: Course) -> list[Tensor]:
         """A fixed sample of the rows in training."""
-        name = f"probe {course.held_fraction}"
-        if name not in self._samples:
-            weights = self._training_weights(course)
+        if "probe" not in self._samples:
+            weights = self._weights_without_held(course)
             among = None if weights is None else np.flatnonzero(weights)
             chances = None if self.weights is None else self.weights[among]
-            self._samples[name] = self._sample(self.sources, among, chances, PROBE_ROWS, course.seed)
-        return self._samples[name]
+            self._samples["probe"] = self._sample(self.sources, among, chances, PROBE_ROWS, course.seed)
+        return self._samples["probe"]
 
     def validation_rows(self, course: Course) -> list[Tensor] | None:
         """Few enough that scoring them stays a small part of an epoch."""
-        if not self.validation and not course.held_fraction:
+        if not self.validation and not course.holding:
             return None
         if "validation" not in self._samples:
             most = min(max(self.rows // 16, 512), VALIDATION_ROWS)

@@ -58,11 +58,11 @@ class Loop:
     def _run_with_one_feed(self, stop: StopRequest, bar: tqdm) -> bool:
         """Until the run ends, or held-out rows rejoin it. False if it was asked to stop."""
         model, course, device = self.model, self.course, self.job.device
-        held, rows = course.held_fraction, model._rows_in_flight(course.batch_size)
+        holding, rows = course.holding, model._rows_in_flight(course.batch_size)
         interval = steps_between_waits(device, model._products, rows, model._tensors["weight"].numel())
         self._remember()
         with closing(self.job.feed(course)) as feed:
-            while not course.finished and course.held_fraction == held:
+            while not course.finished and course.holding == holding:
                 epoch, step, steps_done, waits = course.epoch, course.step, course.steps_done, False
                 while not waits:
                     segment = feed.segment(epoch, step, interval - steps_done % interval)

@@ -67,7 +67,7 @@ def review(model: "Trainable", course: Course) -> None:
         course.epochs = min(course.epochs, course.epoch + max(int(course.best["epoch"]) // 2, 2))
         course.may_stop_early = False
     if course.held_rows_return and (overfits or fraction >= RETURN_FRACTION):
-        course.held_fraction, course.held_rows_return = 0.0, False
+        course.holding = course.held_rows_return = False
         forget_best(model, course)
     if course.finished and course.best:
         restore_best(model)

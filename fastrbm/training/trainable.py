@@ -86,12 +86,6 @@ class Trainable(Model):
     def _fit(self, X: Any, y: Any, sample_weight: Any, validation: Any, checkpoints: Checkpoints | None) -> Self:
         job = self._job(X, y, sample_weight, validation, fresh=True)
         course = self._begin(X, job)
-        course.may_stop_early = is_auto(self.n_iter)
-        if not is_auto(self.validation_fraction):
-            course.held_fraction = 0.0 if job.validation else float(self.validation_fraction)
-        elif course.may_stop_early and not job.validation:
-            course.held_fraction = self._auto_held_fraction(job.rows, course.epochs)
-            course.held_rows_return = course.held_fraction > 0
         return self._run(job, course, checkpoints)
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -105,7 +99,7 @@ class Trainable(Model):
             self._take_up(job, course)
             course.batch_size = self._batch_size(job.rows, stream=True)
             monitor.forget_best(self, course)
-        course.open_ended, course.epochs, course.held_fraction = True, course.epoch + 1, 0.0
+        course.open_ended, course.epochs, course.held_fraction, course.holding = True, course.epoch + 1, 0.0, False
         course.step, course.log_sums, self._course = 0, [], course
         Loop(self, job, course, None).run()
         return self
@@ -200,7 +194,15 @@ class Trainable(Model):
         auto_epochs = self._auto_epochs(job, math.ceil(job.rows / batch_size))
         epochs = auto_epochs if is_auto(self.n_iter) else int(self.n_iter)
         seed = job.ranks.gather(seed_from(self.random_state))[0]
-        return Course(seed, batch_size, epochs, fingerprint=job.fingerprint)
+        course = Course(seed, batch_size, epochs, may_stop_early=is_auto(self.n_iter), fingerprint=job.fingerprint)
+        if not stream and not job.validation:
+            if not is_auto(self.validation_fraction):
+                course.held_fraction = float(self.validation_fraction)
+            elif course.may_stop_early:
+                course.held_fraction = self._auto_held_fraction(job.rows, epochs)
+                course.held_rows_return = course.held_fraction > 0
+        course.holding = course.held_fraction > 0
+        return course
 
     def _begin(self, X: Any, job: Job, stream: bool = False) -> Course:
         course = self._plan(job, stream)

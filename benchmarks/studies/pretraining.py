@@ -1,0 +1,97 @@
+"""Pretraining and fine-tuning against Adam from scratch, given the same time, on MNIST.
+
+Time is processor time on one thread, or wall time on a GPU. The scratch run gets as many whole epochs as cover it.
+"""
+
+import argparse
+import copy
+import math
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from benchmarks.studies.study import Study
+from fastrbm import BernoulliRBM, DeepBeliefNetwork, finetune
+
+
+def clock() -> float:
+    if not torch.cuda.is_available():
+        return time.process_time()
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def from_scratch(network: nn.Sequential, seed: int) -> nn.Sequential:
+    """The same layers, with Kaiming's start, or for sigmoids Glorot's times four."""
+    torch.manual_seed(seed)
+    fresh, sigmoid = copy.deepcopy(network), any(isinstance(module, nn.Sigmoid) for module in network)
+    for linear in (module for module in fresh if isinstance(module, nn.Linear)):
+        nn.init.xavier_uniform_(linear.weight, 4) if sigmoid else nn.init.kaiming_uniform_(linear.weight, 0.01)
+        nn.init.zeros_(linear.bias)
+    return fresh
+
+
+def compare(
+    seed: int, arrays: dict[str, np.ndarray], stack: DeepBeliefNetwork, labelled: int | None, epochs: int
+) -> dict[str, Any]:
+    """With no labels the score is squared error per image, else the percentage of test errors."""
+    train, labels = arrays["train"], None
+    start = clock()
+    stack.set_params(random_state=seed).fit(train)
+    pretraining = clock() - start
+    if labelled is None:
+        tuned = stack.fine_tune_autoencoder(train, n_iter=epochs)
+    else:
+        rows = np.random.default_rng(seed).permutation(len(train))[:labelled]
+        train, labels = train[rows], arrays["train_labels"][rows].astype(np.int64)
+        tuned = stack.fine_tune_classifier(train, labels, n_iter=epochs)
+    seconds = clock() - start
+    scratch_epochs = math.ceil(epochs * seconds / (seconds - pretraining))
+    scratch = finetune.train(from_scratch(tuned, seed), train, labels, n_iter=scratch_epochs, random_state=seed)
+    scratch_seconds = clock() - start - seconds
+
+    @torch.no_grad()
+    def score(network: nn.Sequential) -> float:
+        outputs = network(torch.tensor(arrays["test"], device=next(network.parameters()).device)).cpu().numpy()
+        wrong = (
+            ((outputs - arrays["test"]) ** 2).sum(1)
+            if labels is None
+            else 100 * (outputs.argmax(1) != arrays["test_labels"])
+        )
+        return float(wrong.mean())
+
+    times = {"seconds": seconds, "pretraining_seconds": pretraining, "scratch_seconds": scratch_seconds}
+    return {
+        "pretrained": score(tuned),
+        "scratch": score(scratch),
+        "epochs": epochs,
+        "scratch_epochs": scratch_epochs,
+        **times,
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--autoencoder-epochs", type=int, default=14)
+    study = Study("pretraining", __doc__, parser)
+    arrays = study.grey_mnist()
+
+    def sigmoids(*widths: int, epochs: int) -> DeepBeliefNetwork:
+        return DeepBeliefNetwork([BernoulliRBM(width, gibbs_steps=1) for width in widths], n_iter=epochs)
+
+    cases = {
+        "autoencoder 784-1000-500-250-30": (
+            DeepBeliefNetwork([1000, 500, 250, 30], n_iter=1),
+            None,
+            study.options.autoencoder_epochs,
+        ),
+        "6 sigmoid layers of 128, all labels": (sigmoids(*[128] * 6, epochs=3), 60000, 10),
+        "ReLU 256-128-64, 1,000 labels": (DeepBeliefNetwork([256, 128, 64], n_iter=2), 1000, 100),
+        "sigmoid 256-128, 1,000 labels": (sigmoids(256, 128, epochs=5), 1000, 100),
+    }
+    for seed in range(3):
+        for case, arguments in cases.items():
+            study.run(case, seed, compare, arrays, *arguments)
