@@ -15,8 +15,8 @@ from fastrbm.training.loop import steps_between_waits
 from fastrbm_kernels.state import Parameters, Tempering
 
 MOST_EXACT_UNITS = 25
-# Annealing takes four times as many steps each round, until the interval is this narrow.
-ANNEALING_ROUNDS, WANTED_WIDTH = (1000, 4000, 16000), 0.4
+# A short round of annealing shows how many steps would make the interval this narrow.
+FIRST_STEPS, MOST_STEPS, WANTED_WIDTH = 1000, 16000, 0.4
 _STANDARD_ERRORS = 3.0
 
 
@@ -184,14 +184,17 @@ def annealed_log_partition(
     The reverse runs start from `model_samples`, the training chains, which can know of modes that the forward runs
     miss; or else from the forward runs' ends.
     """
-    for length in ANNEALING_ROUNDS if steps is None else (steps,):
+    length = steps or FIRST_STEPS
+    while True:
         ends, log_weights = annealer.forward(chains, length)
         starts = annealer.resampled(ends, log_weights) if model_samples is None else model_samples
         (up, up_error), (down, down_error) = _log_mean(log_weights), _log_mean(annealer.reverse(starts, length))
         forward, reverse = annealer.base_log_partition + up, annealer.base_log_partition - down
         lower = min(forward - _STANDARD_ERRORS * up_error, reverse - _STANDARD_ERRORS * down_error)
         upper = max(forward + _STANDARD_ERRORS * up_error, reverse + _STANDARD_ERRORS * down_error)
-        if upper - lower < WANTED_WIDTH:
+        if steps or length == MOST_STEPS or not upper - lower > WANTED_WIDTH:
             break
+        length = min(int(2 * length * ((upper - lower) / WANTED_WIDTH) ** 2), MOST_STEPS)
     agree = abs(forward - reverse) <= min(max(_STANDARD_ERRORS * math.hypot(up_error, down_error), 0.1), 1.0)
-    return LogPartition((forward + reverse) / 2, lower, upper, False, forward, reverse, agree)
+    # By Markov's inequality the forward estimate is seldom much too high, so a reverse one below it is the wrong one.
+    return LogPartition(max(forward, (forward + reverse) / 2), lower, upper, False, forward, reverse, agree)

@@ -113,7 +113,7 @@ class WeightedModel(RBM):
         rows = min(batch_size, len(self._tensors["chains"]), _AUTO_CHAINS)
         width, beta = self._tensors["weight"].shape[1], 1.0 if callable(self.beta) else self.beta
         noise, mixing = (rows / _AUTO_CHAINS) ** 0.5, (min(self._sweeps, _AUTO_SWEEPS) / _AUTO_SWEEPS * beta) ** 0.5
-        return 0.5 * min(24 / width, 1) ** 0.5 * noise * mixing * (1 if self.centered else 0.5)
+        return 0.5 * min(24 / width, 1) ** 0.25 * noise * mixing * (1 if self.centered else 0.5)
 
     def _start(self, job: Job, course: Course) -> tuple[dict[str, Tensor], dict[str, Any]]:
         visible, hidden, tensors = job.sources[0].width, self.n_components, dict[str, Tensor]()
