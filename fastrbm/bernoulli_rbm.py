@@ -129,7 +129,9 @@ class BernoulliRBM(WeightedModel):
         elif exact:
             result = likelihood.exact_log_partition(parameters)
         else:
-            result = self._anneal(max(n_chains or (1024 if parameters.weight.is_cuda else 128), 2), n_steps, random_state)
+            result = self._anneal(
+                max(n_chains or (1024 if parameters.weight.is_cuda else 128), 2), n_steps, random_state
+            )
         self._log_partition = [tensor.to("cpu", copy=True) for tensor in parameters], result
         if not result.directions_agree:
             warnings.warn(
