@@ -26,13 +26,15 @@ class BernoulliRBM(WeightedModel):
 
     Args:
         n_components: Hidden units.
-        learning_rate: "auto"; a number, which decays linearly to 0; or a function of the fraction of training done.
+        learning_rate: "auto"; a number; or a function of the fraction of training done. The first two decay
+            linearly, to 0 or with averaging to a half.
         beta: The weight of the newest chain statistic in its running average, as a number or such a function.
         n_chains: Persistent chains, whatever the batch size.
         gibbs_steps: Sweeps for each update. "auto" is 5 with the automatic rate, and 1 with your own.
         n_temperatures: Above 1, the chains use parallel tempering with this many rungs.
         l1, l2: Priors on the weights. L1 is a soft threshold, so weights become exactly 0.
         centered: Whether the gradient is centred.
+        averaging: Whether the model is a running average of the parameters. "auto": with the automatic rate and no L1.
         chain_statistic: "mean" uses the chains' hidden probabilities, and "sample" their states, as the paper does.
 
     docs/api.md describes the settings that all estimators have.
@@ -50,6 +52,7 @@ class BernoulliRBM(WeightedModel):
         l1: float = 0.0,
         l2: float = 0.0,
         centered: bool = True,
+        averaging: bool | str = "auto",
         chain_statistic: str = "mean",
         batch_size: int | str = "auto",
         n_iter: int | str = "auto",
@@ -69,6 +72,7 @@ class BernoulliRBM(WeightedModel):
         self.l1 = l1
         self.l2 = l2
         self.centered = centered
+        self.averaging = averaging
         self.chain_statistic = chain_statistic
         self.batch_size = batch_size
         self.n_iter = n_iter

@@ -54,7 +54,7 @@ class Saved:
 def _schedule_points(estimator: Any) -> np.ndarray:
     """A function cannot be stored without pickling it, so it is tabulated at the steps that are left."""
     course, points = getattr(estimator, "_course", None), [np.arange(4096) / 4096]
-    if course is not None and (course.epochs - course.epoch) * course.steps_per_epoch <= _MOST_SCHEDULE_POINTS:
+    if course is not None and course.last_step - course.steps_done <= _MOST_SCHEDULE_POINTS:
         points += [course.fractions(epoch, 0, course.steps_per_epoch) for epoch in range(course.epoch, course.epochs)]
     return np.unique(np.concatenate(points))
 

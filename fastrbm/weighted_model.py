@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,13 @@ from torch import Tensor
 from fastrbm import ops
 from fastrbm.adaptive_model import merged, random_weight
 from fastrbm.data.feed import Segment
+from fastrbm.data.shuffle import Batching
 from fastrbm.data.sources import Source
 from fastrbm.errors import check_choice, check_count, check_number, is_auto
 from fastrbm.likelihood import pseudo_likelihood
 from fastrbm.rbm import RBM
 from fastrbm.sampling import Sampler
+from fastrbm.training import averaging
 from fastrbm.training.course import EXCHANGE, START, Course
 from fastrbm.training.job import Job
 from fastrbm.training.ranks import Ranks
@@ -23,6 +26,9 @@ from fastrbm_kernels.state import Parameters, UpdateRule, WeightedState
 
 Schedule = float | Callable[[float], float]
 _AUTO_SWEEPS, _AUTO_CHAINS = 5, 128
+# With averaging, the rate falls only to this share of its start: the chains need it to keep moving.
+FINAL_RATE = 0.5
+LIVE = "live."
 
 
 def _tabulate(name: str, schedule: Callable[[float], float], fractions: np.ndarray, interval: str) -> np.ndarray:
@@ -47,6 +53,7 @@ class WeightedModel(RBM):
     l1: float
     l2: float
     centered: bool
+    averaging: bool | str
     chain_statistic: str
 
     _unit_interval = True
@@ -66,6 +73,7 @@ class WeightedModel(RBM):
         check_number("l1", self.l1, "[0, inf)")
         check_number("l2", self.l2, "[0, inf)")
         check_choice("centered", self.centered, (True, False))
+        check_choice("averaging", self.averaging, ("auto", True, False))
         check_choice("chain_statistic", self.chain_statistic, ("mean", "sample"))
 
     def _slopes(self, hidden: bool) -> None:
@@ -132,6 +140,8 @@ class WeightedModel(RBM):
     def _take_up(self, job: Job, course: Course) -> None:
         parameters, tensors = self._parameters(), self._tensors
         tensors["data_mean"] = merged(tensors, "moments", job.summaries[0])[0].float()
+        if not math.isclose(self._signature(), self._facts.get("signature", -1), rel_tol=1e-12):
+            self._restart_from_kept()
         if "chains" not in tensors:
             tensors.update(self._fresh_state(parameters, tensors["data_mean"], course))
             tensors["chains"] = self._sampler(course.seed).sweep(
@@ -155,40 +165,74 @@ class WeightedModel(RBM):
         steps = steps_done + np.arange(len(fractions))
         if callable(rate):
             rates = _tabulate("learning_rate", rate, fractions, "[0, inf)")
-        elif isinstance(rate, str):  # a stream has no end to decay towards, so its rate falls with its age
-            rates = self._auto_rate(course.batch_size) * (
-                (1 + steps / 200) ** -0.5 if course.open_ended else 1 - fractions
-            )
+        elif isinstance(rate, str) and course.open_ended:  # with no end to decay towards, it falls with age
+            rates = self._auto_rate(course.batch_size) * (1 + steps / (4000 if self._averages else 200)) ** -0.5
         else:
-            rates = rate * (1 - fractions)
+            start = self._auto_rate(course.batch_size) if isinstance(rate, str) else rate
+            rates = start * (1 - fractions * (1 - FINAL_RATE * self._averages))
         betas = _tabulate("beta", beta, fractions, "[0, 1]") if callable(beta) else np.full(len(steps), beta)
         return np.stack([rates, np.where(steps == 0, 1, betas)]).astype(np.float32)
 
+    @property
+    def _averages(self) -> bool:
+        """An average would blur the exact zeros of an L1 prior, and a rate that the user gave means plain PCD."""
+        return is_auto(self.learning_rate) and not self.l1 if is_auto(self.averaging) else bool(self.averaging)
+
+    def _live_parameters(self) -> Parameters:
+        """What the updates change. With averaging, the model's own parameters are the average of these."""
+        if not self._averages:
+            self._restart_from_kept()
+        elif LIVE + "weight" not in self._tensors:
+            self._tensors.update({LIVE + name: self._tensors[name].clone() for name in self._kept})
+        return Parameters(*(self._tensors.get(LIVE + name, self._tensors[name]) for name in self._kept))
+
+    def _restart_from_kept(self) -> None:
+        for name in self._kept:
+            self._tensors.pop(LIVE + name, None)
+
+    def _signature(self) -> float:
+        """Shows whether a user has edited the parameters since training left them."""
+        return sum(float(self._tensors[name].abs().sum(dtype=torch.float64)) for name in self._kept)
+
+    def _export(self) -> None:
+        self._facts["signature"] = self._signature()
+
     def _advance(self, segment: Segment, fractions: np.ndarray, steps_done: int, ranks: Ranks) -> Tensor:
-        data, state = segment.data[0], WeightedState(*(self._tensors[name] for name in WeightedState._fields))
-        rates, betas = torch.from_numpy(self._schedules(fractions, steps_done)).to(data.device, non_blocking=True)
-        share = ranks.share_of_chains(len(state.chains))
-        state = state._replace(chains=state.chains[share])
-        rule = UpdateRule(
-            self._sweeps, float(self.l1), float(self.l2), bool(self.centered), self.chain_statistic == "sample"
+        assert self._course is not None
+        data, live, share = (
+            segment.data[0],
+            self._live_parameters(),
+            ranks.share_of_chains(len(self._tensors["chains"])),
         )
+        state = WeightedState(*live, *(self._tensors[name] for name in WeightedState._fields[3:]))
+        state, averages = state._replace(chains=state.chains[share]), [self._tensors[name] for name in self._kept]
+        rates, betas = torch.from_numpy(self._schedules(fractions, steps_done)).to(data.device, non_blocking=True)
+        sweeps = self._sweeps if self.n_temperatures == 1 else 1
+        rule = UpdateRule(sweeps, float(self.l1), float(self.l2), bool(self.centered), self.chain_statistic == "sample")
         options: dict[str, Any] = {
             "first_chain": share.start,
             "distributed": ranks.size > 1,
             "precision": self.precision,
         }
-        if self.n_temperatures == 1:
-            applied = ops.weighted_updates(data, segment.order, rates, betas, state, rule, **options)[1]
-        else:
-            flags = []
-            for index, order in enumerate(segment.order.tensor_split(segment.steps)):
-                self._temper(share, steps_done + index)
-                schedule = rates[index : index + 1], betas[index : index + 1]
-                flags.append(ops.weighted_updates(data, order, *schedule, state, rule._replace(sweeps=1), **options)[1])
-            applied = torch.cat(flags)
-        return torch.where(applied, rates, torch.nan)[:, None]
 
-    def _temper(self, share: slice, step: int) -> None:
+        last, shares = steps_done + segment.steps, {}
+        if self._averages:
+            shares = dict(averaging.stretches(steps_done, last, self._course.first_step, self._course.last_step))
+        stops = range(steps_done + 1, last + 1) if self.n_temperatures > 1 else shares or [last]
+        rows, applied = Batching(len(segment.order), segment.steps), []
+        for first, stop in pairwise([0, *(step - steps_done for step in stops)]):
+            if self.n_temperatures > 1:
+                self._temper(live, share, steps_done + first)
+            order = segment.order[rows.start(first) : rows.start(stop)]
+            applied.append(
+                ops.weighted_updates(data, order, rates[first:stop], betas[first:stop], state, rule, **options)[1]
+            )
+            if shares.get(steps_done + stop):
+                for average, value in zip(averages, live, strict=True):
+                    average.lerp_(value, shares[steps_done + stop])
+        return torch.where(torch.cat(applied), rates, torch.nan)[:, None]
+
+    def _temper(self, live: Parameters, share: slice, step: int) -> None:
         """Replaces this rank's chains by the coldest rung of their ladders."""
         assert self._course is not None
         tensors, random = self._tensors, np.random.default_rng((self._course.seed, EXCHANGE, step))
@@ -200,7 +244,7 @@ class WeightedModel(RBM):
         if share.start == share.stop:
             tensors["rng"][1] += 2 * self._sweeps
             return
-        sampler = Sampler(self._parameters(), tensors["rng"], random, self.precision)
+        sampler = Sampler(live, tensors["rng"], random, self.precision)
         noise, base = 1 - random.random(shape)[share], base_bias(tensors["moments"])
         tensors["chains"][share] = sampler.exchange(
             tensors["ladder"][share], base, self._sweeps, step, noise, share.start

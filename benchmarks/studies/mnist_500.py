@@ -16,7 +16,7 @@ def measure(seed: int, study: Study) -> dict[str, Any]:
     if options.validate:
         train, scored = train[:55000], np.random.default_rng(0).random((5000, 784)) < train[55000:]
     settings = {name: getattr(options, name) for name in ("n_iter", "batch_size", "gibbs_steps", "learning_rate")}
-    model = BernoulliRBM(500, n_chains=options.batch_size, random_state=seed, verbose=1, **settings)
+    model = BernoulliRBM(500, averaging=True, n_chains=options.batch_size, random_state=seed, verbose=1, **settings)
     start, processor = time.perf_counter(), time.process_time()
     model.fit(train, checkpoint=options.model)
     times = {"seconds": time.perf_counter() - start, "processor_seconds": time.process_time() - processor}
@@ -27,10 +27,10 @@ def measure(seed: int, study: Study) -> dict[str, Any]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--n-iter", type=int, default=520)
+    parser.add_argument("--n-iter", type=int, default=480)
     parser.add_argument("--batch-size", type=int, default=256, help="also the number of chains")
     parser.add_argument("--gibbs-steps", type=int, default=3)
-    parser.add_argument("--learning-rate", type=float, default=0.15)
+    parser.add_argument("--learning-rate", type=float, default=0.1)
     parser.add_argument("--annealing-steps", type=int, default=30000)
     parser.add_argument("--validate", action="store_true", help="score 5,000 held-out training rows, not the test rows")
     parser.add_argument("--model", help="where to save the model")

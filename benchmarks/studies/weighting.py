@@ -1,6 +1,6 @@
 """How to set beta, the L1 prior, the chain count and the rate, and whether other optimisers beat them.
 
-Every case has 16 hidden units and about 4,000 updates of batch 128. Scores are exact, on the validation rows.
+Every case has 16 hidden units and about 3,000 updates of batch 128. Scores are exact, on the validation rows.
 """
 
 import math
@@ -14,7 +14,7 @@ import torch
 from benchmarks.studies.study import Study
 from fastrbm import BernoulliRBM, ops
 
-HIDDEN, UPDATES, BATCH, SEEDS = 16, 4000, 128, 5
+HIDDEN, UPDATES, BATCH, SEEDS = 16, 3000, 128, 5
 DATA = ("adult", "mushrooms", "nltcs", "mnist_binarized")
 BASE: dict[str, Any] = {"learning_rate": 0.5, "n_chains": 128, "gibbs_steps": 5, "batch_size": BATCH}
 FEW: dict[str, Any] = {"n_chains": 8, "learning_rate": 0.125}
@@ -34,20 +34,20 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "8 chains, rate 0.125": FEW,
     **{f"8 chains, rate 0.125, β {beta}": {**FEW, "beta": beta} for beta in (0.5, 0.1)},
     "8 chains, rate 0.125, β 1 → 0.1": {**FEW, "beta": falling},
-    "8 chains": {"n_chains": 8},
     "512 chains": {"n_chains": 512},
-    **{f"γ {l1}": {"l1": l1} for l1 in (1e-5, 1e-4, 1e-3)},
+    **{f"γ {l1}": {"l1": l1} for l1 in (1e-4, 1e-3)},
     "1 sweep": {"gibbs_steps": 1},
     "1 sweep, 5 temperatures": {"gibbs_steps": 1, "n_temperatures": 5},
     "sampled hidden states": {"chain_statistic": "sample"},
     "not centred": {"centered": False},
+    "averaging": {"averaging": True},
+    "averaging, β 0.5": {"averaging": True, "beta": 0.5},
 }
-# These are not in the package, so they run in the plain loop below. The last item says whether to average.
-OPTIMISERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], bool]] = {
-    "momentum 0.9, rate 0.05": (lambda p: torch.optim.SGD(p, 0.05, momentum=0.9), False),
-    "Adam, rate 0.01": (lambda p: torch.optim.Adam(p, 0.01), False),
-    "RMSprop, rate 0.01": (lambda p: torch.optim.RMSprop(p, 0.01, eps=1e-4), False),
-    "constant rate, last quarter averaged": (lambda p: torch.optim.SGD(p, 0.5), True),
+# These are not in the package, so they run in the plain loop below.
+OPTIMISERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "momentum 0.9, rate 0.05": lambda p: torch.optim.SGD(p, 0.05, momentum=0.9),
+    "Adam, rate 0.01": lambda p: torch.optim.Adam(p, 0.01),
+    "RMSprop, rate 0.01": lambda p: torch.optim.RMSprop(p, 0.01, eps=1e-4),
 }
 
 
@@ -62,7 +62,7 @@ def with_settings(seed: int, arrays: dict[str, np.ndarray], settings: dict[str, 
     return {"seconds": time.process_time() - start, "score": model.score(arrays["valid"])}
 
 
-def with_optimiser(seed: int, arrays: dict[str, np.ndarray], make: Any, averaged: bool) -> dict[str, float]:
+def with_optimiser(seed: int, arrays: dict[str, np.ndarray], make: Any) -> dict[str, float]:
     """The optimiser sees the centred gradient, with the biases as an extra row and column of W."""
     start, data = time.process_time(), torch.tensor(arrays["train"], dtype=torch.float32)
     first = BernoulliRBM(HIDDEN, n_iter=1, learning_rate=1e-9, random_state=seed, device="cpu").fit(data[:5000])
@@ -70,7 +70,7 @@ def with_optimiser(seed: int, arrays: dict[str, np.ndarray], make: Any, averaged
         torch.tensor(a).contiguous() for a in (first.components_.T, first.intercept_visible_, first.intercept_hidden_)
     ]
     (weight, visible_bias, hidden_bias), mean = model, data.mean(0)
-    change, sums = torch.zeros(len(weight) + 1, HIDDEN + 1), [torch.zeros_like(p) for p in model]
+    change = torch.zeros(len(weight) + 1, HIDDEN + 1)
     solver, random, rng = make([change]), torch.Generator().manual_seed(seed), ops.random_state(seed)
     chains, hidden, rate = data[:BATCH].clone(), torch.empty(BATCH, HIDDEN), solver.defaults["lr"]
     shuffles = [torch.randperm(len(data), generator=random) for _ in range(_epochs(len(data)))]
@@ -85,14 +85,12 @@ def with_optimiser(seed: int, arrays: dict[str, np.ndarray], make: Any, averaged
         ops.gibbs_sweeps(chains, hidden, model, rng, BASE["gibbs_steps"])
         centre = torch.addmm(hidden_bias, data[rows], weight).sigmoid().mean(0)
         change.zero_().grad = statistic(chains, centre) - statistic(data[rows], centre)
-        solver.param_groups[0]["lr"] = rate if averaged else rate * (1 - step / len(batches))
+        solver.param_groups[0]["lr"] = rate * (1 - step / len(batches))
         solver.step()
         weight += change[:-1, :-1]
         visible_bias += change[:-1, -1] - change[:-1, :-1] @ centre
         hidden_bias += change[-1, :-1] - mean @ change[:-1, :-1]
-        if step >= len(batches) - len(batches) // 4:
-            sums = [total + p / (len(batches) // 4) for total, p in zip(sums, model, strict=True)]
-    fitted = BernoulliRBM.from_parameters(*(sums if averaged else model))
+    fitted = BernoulliRBM.from_parameters(*model)
     return {"seconds": time.process_time() - start, "score": fitted.score(arrays["valid"])}
 
 
@@ -104,4 +102,4 @@ if __name__ == "__main__":
             for case, settings in SETTINGS.items():
                 study.run(f"{name}: {case}", seed, with_settings, arrays, settings)
             for case, optimiser in OPTIMISERS.items():
-                study.run(f"{name}: {case}", seed, with_optimiser, arrays, *optimiser)
+                study.run(f"{name}: {case}", seed, with_optimiser, arrays, optimiser)

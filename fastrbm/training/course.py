@@ -21,6 +21,7 @@ class Course:
     step: int = 0  # within the epoch
     steps_done: int = 0
     steps_per_epoch: int = 1
+    first_step: int = 0  # of the latest fit or partial_fit
     log_sums: list[float] = field(default_factory=list)  # over this epoch so far
     history: dict[str, list[float]] = field(default_factory=dict)
 
@@ -38,6 +39,10 @@ class Course:
     @property
     def finished(self) -> bool:
         return self.epoch >= self.epochs
+
+    @property
+    def last_step(self) -> int:
+        return self.steps_done + (self.epochs - self.epoch) * self.steps_per_epoch - self.step
 
     def fractions(self, epoch: int, step: int, steps: int) -> np.ndarray:
         """How much of the training is done at the start of each of these steps."""

@@ -49,8 +49,8 @@ class Loop:
                 while not course.finished and self._run_with_one_feed(stop, bar):
                     pass
             except BaseException:
-                for name, tensor in self.last_good.items():
-                    model._tensors[name].copy_(tensor)
+                best = {name: tensor for name, tensor in model._tensors.items() if name.startswith(monitor.BEST)}
+                model._tensors = {**best, **self.last_good} if self.last_good else model._tensors
                 raise
             finally:
                 model._export()
@@ -111,10 +111,9 @@ class Loop:
     def _show(self, bar: tqdm) -> None:
         course = self.course
         if not bar.disable:
-            left = (course.epochs - course.epoch) * course.steps_per_epoch - course.step
             if not bar.total:  # a resumed run's earlier steps are not part of its rate
                 bar.n = bar.initial = bar.last_print_n = course.steps_done
-            bar.total = course.steps_done + left
+            bar.total = course.last_step
             bar.set_postfix({"epoch": course.epoch, "error": course.history.get("error", ["-"])[-1]}, refresh=False)
             bar.update(course.steps_done - bar.n)
 

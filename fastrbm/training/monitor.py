@@ -27,6 +27,7 @@ def is_due(course: Course, epochs_done: int, steps_done: int) -> bool:
 def restore_best(model: "Trainable") -> None:
     for name in model._kept:
         model._tensors[name].copy_(model._tensors[BEST + name])
+    model._restart_from_kept()
 
 
 def forget_best(model: "Trainable", course: Course) -> None:
@@ -64,7 +65,7 @@ def review(model: "Trainable", course: Course) -> None:
         # Go back to the best parameters, and let the rate die away from there.
         restore_best(model)
         course.hurry_epoch, course.hurry_fraction = course.epoch, course.best["fraction"]
-        course.epochs = min(course.epochs, course.epoch + max(int(course.best["epoch"]) // 2, 2))
+        course.epochs = min(course.epochs, course.epoch + max(int(course.best["epoch"]) // 3, 2))
         course.may_stop_early = False
     if course.held_rows_return and (overfits or fraction >= RETURN_FRACTION):
         course.holding = course.held_rows_return = False

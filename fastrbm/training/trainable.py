@@ -100,7 +100,7 @@ class Trainable(Model):
             course.batch_size = self._batch_size(job.rows, stream=True)
             monitor.forget_best(self, course)
         course.open_ended, course.epochs, course.held_fraction, course.holding = True, course.epoch + 1, 0.0, False
-        course.step, course.log_sums, self._course = 0, [], course
+        course.step, course.log_sums, course.first_step, self._course = 0, [], course.steps_done, course
         Loop(self, job, course, None).run()
         return self
 
@@ -246,6 +246,9 @@ class Trainable(Model):
 
     def _join_chains(self, ranks: Ranks) -> None:
         """Gives every rank the state that is shared out between them."""
+
+    def _restart_from_kept(self) -> None:
+        """The tensors in `_kept` have been set from outside the steps."""
 
     def _export(self) -> None:
         """Brings the plain parameters up to date with the training state."""
