@@ -16,8 +16,7 @@ from fastrbm_kernels.state import Parameters, Tempering
 
 MOST_EXACT_UNITS = 25
 # A short round of annealing shows how many steps would make the interval this narrow.
-FIRST_STEPS, MOST_STEPS, WANTED_WIDTH = 1000, 16000, 0.4
-_STANDARD_ERRORS = 3.0
+FIRST_STEPS, MOST_STEPS, WANTED_WIDTH = 1000, 16000, 0.5
 
 
 @dataclass(frozen=True)
@@ -114,13 +113,26 @@ class Annealer:
             weight=weight if precision == "highest" else weight.clamp(-6e4, 6e4).half().float()
         )
         self.rng, self.random = ops.random_state(seed, weight.device), np.random.default_rng(seed)
-        self.base_bias = parameters.visible_bias.clamp(-3, 3) if base_bias is None else base_bias
-        if base_bias is None:  # with no data, short runs find the model's own base rates
-            for steps in (100, 300):
-                self.base_bias = self._base_rates(self.forward(256, steps)[0])
+        self.base_bias = self._own_base_bias() if base_bias is None else base_bias
 
-    def _base_rates(self, visible: Tensor) -> Tensor:
-        return ((visible.sum(0) + 1) / (len(visible) + 2)).logit()
+    def _own_base_bias(self) -> Tensor:
+        """With no data, short runs find the model's own base rates.
+
+        A start can lock on to the mode nearest to it, so three unlike ones are tried. They count by how much of Z
+        they found, but softly, as such short runs misjudge it by several nats.
+        """
+        weight, visible_bias, _ = self.parameters
+        rates, found = [], []
+        for self.base_bias in (
+            0 * visible_bias,
+            visible_bias.clamp(-3, 3),
+            (visible_bias + weight.sum(1)).clamp(-3, 3),
+        ):
+            self.base_bias = ((self.forward(64, 100)[0].sum(0) + 1) / 66).logit()
+            ends, log_weights = self.forward(64, 200)
+            rates.append((ends.sum(0) + 0.5) / 65)
+            found.append(self.base_log_partition + _log_mean(log_weights)[0])
+        return ((weight.new_tensor(found) / 4).softmax(0)[:, None] * torch.stack(rates)).sum(0).logit()
 
     def _anneal(self, visible: Tensor, ladder: Tensor) -> Tensor:
         weight = self.parameters.weight
@@ -188,13 +200,16 @@ def annealed_log_partition(
     while True:
         ends, log_weights = annealer.forward(chains, length)
         starts = annealer.resampled(ends, log_weights) if model_samples is None else model_samples
-        (up, up_error), (down, down_error) = _log_mean(log_weights), _log_mean(annealer.reverse(starts, length))
-        forward, reverse = annealer.base_log_partition + up, annealer.base_log_partition - down
-        lower = min(forward - _STANDARD_ERRORS * up_error, reverse - _STANDARD_ERRORS * down_error)
-        upper = max(forward + _STANDARD_ERRORS * up_error, reverse + _STANDARD_ERRORS * down_error)
+        back, base = annealer.reverse(starts, length), annealer.base_log_partition
+        (up, up_error), (down, down_error) = _log_mean(log_weights), _log_mean(back)
+        forward, reverse = base + up, base - down
+        margin = 2 * max(up_error, down_error)
+        # Standard errors miss rare heavy weights. The mean log-weights, bounds by Jensen's inequality, do not.
+        lower = min(base + float(log_weights.mean()), forward, reverse) - margin
+        upper = max(base - float(back.mean()), forward, reverse) + margin
         if steps or length == MOST_STEPS or not upper - lower > WANTED_WIDTH:
             break
         length = min(int(2 * length * ((upper - lower) / WANTED_WIDTH) ** 2), MOST_STEPS)
-    agree = abs(forward - reverse) <= min(max(_STANDARD_ERRORS * math.hypot(up_error, down_error), 0.1), 1.0)
+    agree = abs(forward - reverse) <= min(max(3 * math.hypot(up_error, down_error), 0.1), 1.0)
     # By Markov's inequality the forward estimate is seldom much too high, so a reverse one below it is the wrong one.
     return LogPartition(max(forward, (forward + reverse) / 2), lower, upper, False, forward, reverse, agree)

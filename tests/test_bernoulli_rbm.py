@@ -2,10 +2,13 @@ import numpy as np
 import pytest
 import sklearn.neural_network
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from sklearn.datasets import load_digits
 
 from fastrbm import BernoulliRBM, TrainingWarning, interop, ops
 from fastrbm.likelihood import bits_of, free_energy
+from fastrbm.training.averaging import POWER, stretches
 from fastrbm_kernels.reference import weighted
 from fastrbm_kernels.reference.random import philox_uniforms
 
@@ -143,10 +146,27 @@ def test_partial_fit_goes_on_from_given_parameters(split):
     assert model.partial_fit(split[0]).score(split[1]) > fitted.score(split[1]) - 1
 
 
-def test_weights_act_like_repeated_rows():
-    patterns = np.repeat(np.eye(3), 3, axis=1)
-    model = BernoulliRBM(4, n_iter=1500, random_state=0).fit(np.tile(patterns, (20, 1)), sample_weight=[3, 1, 0] * 20)
-    np.testing.assert_allclose(np.exp(model.log_likelihood(patterns)), [0.75, 0.25, 0], atol=0.08)
+def test_weights_are_the_distribution_that_it_learns():
+    states, weights = bits_of(torch.arange(8), 3).numpy(), np.array([9, 1, 2, 0, 1, 3, 1, 7])
+    model = BernoulliRBM(6, n_iter=1500, random_state=0).fit(
+        np.tile(states, (16, 1)), sample_weight=np.tile(weights, 16)
+    )
+    np.testing.assert_allclose(np.exp(model.log_likelihood(states)), weights / weights.sum(), atol=0.04)
+
+
+@given(st.integers(0, 10**6), st.integers(1, 5000), st.data())
+def test_the_average_does_not_depend_on_where_launches_are_cut(start, length, data):
+    end = start + length
+    cut = data.draw(st.integers(start, end))
+    whole = list(stretches(start, end, start, end))
+    assert [look for look in (*stretches(start, cut, start, end), *stretches(cut, end, start, end)) if look[1]] == whole
+    assert np.prod([1 - share for _, share in whole]) == pytest.approx((start / end) ** POWER)
+
+
+def test_an_edit_between_chunks_is_not_lost_to_the_average(split):
+    model = BernoulliRBM(4, random_state=0).partial_fit(split[0])
+    model.intercept_visible_ = np.full(64, 9.0)
+    assert model.partial_fit(split[0][:9]).intercept_visible_.min() > 8
 
 
 def test_saturated_units_and_constant_features_are_reported(split):

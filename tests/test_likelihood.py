@@ -120,8 +120,17 @@ def test_tempering_crosses_between_modes_that_trap_plain_chains():
     share = np.exp(model.log_likelihood(states(8)))[states(8).sum(1) > 4].sum()
     stuck = np.zeros((1000, 8), bool)
     assert model.gibbs(stuck, 200).mean() < 0.05
-    model._starting_points = lambda count, seed: model._sampler(0).parameters.weight.new_zeros(count, 8).bool()
-    assert (model.sample(1000, n_steps=300, n_temperatures=8).sum(1) > 4).mean() == pytest.approx(share, abs=0.06)
+    sampler = model._sampler(0)
+    fair_coins = sampler.parameters.weight.new_zeros(8)
+    ends = sampler.tempered(fair_coins.new_zeros(1000, 8), fair_coins, 300, 8)
+    assert float((ends.sum(1) > 4).float().mean()) == pytest.approx(share, abs=0.06)
+    assert (model.sample(1000, n_steps=20).sum(1) > 4).mean() == pytest.approx(share, abs=0.06)
+
+
+def test_a_model_with_no_data_finds_the_mode_that_its_biases_point_away_from():
+    model = two_modes()
+    exact, log_z = model.log_partition().value, model.log_partition("annealed")
+    assert log_z.lower <= exact <= log_z.upper < log_z.lower + 1
 
 
 def test_default_samples_cover_the_classes(binary_digits):

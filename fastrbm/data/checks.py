@@ -51,10 +51,10 @@ def check_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
         return None
     if np.isscalar(sample_weight):
         sample_weight = np.full(rows, sample_weight)
-    shape = np.shape(sample_weight)
-    if shape != (rows,):
-        raise ValueError(f"sample_weight has shape {tuple(shape)}; give one weight for each of the {rows} rows.")
-    weights = open_column(sample_weight, "sample_weight").gathered(torch.device("cpu"), torch.float64).numpy()[:, 0]
+    column = open_column(sample_weight, "sample_weight")
+    if column.rows != rows or not column.vector:
+        raise ValueError(f"sample_weight must be a vector with one weight for each of the {rows} rows.")
+    weights = column.gathered(torch.device("cpu"), torch.float64).numpy()[:, 0]
     if not np.isfinite(weights).all() or weights.min() < 0 or not weights.any():
         raise ValueError("sample_weight must be finite and not negative, with at least one weight above zero.")
     return weights

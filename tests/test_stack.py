@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import load_digits
+from torch.utils.data import TensorDataset
+
+from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluRBM
+from fastrbm.data import feed, shuffle
+
+STACKS = {
+    "relu": [32, 12],
+    "mixed": [BernoulliRBM(32), ReluRBM(12, rule="published", positive_slope=0.7, negative_slope=0.2)],
+}
+
+
+@pytest.fixture(scope="module")
+def stack(digits):
+    return DeepBeliefNetwork([48, 16], n_iter=5, random_state=0).fit(digits[:1500])
+
+
+@pytest.mark.parametrize("name", STACKS)
+def test_the_torch_networks_compute_the_same_functions(name, digits):
+    model = DeepBeliefNetwork(STACKS[name], n_iter=3, batch_size=64, random_state=0, device="cpu").fit(digits)
+    rows, codes = torch.tensor(digits), model.transform(digits)
+    assert all(type(module).__module__.startswith("torch.nn") for module in model.to_autoencoder().modules())
+    np.testing.assert_allclose(model.to_torch()(rows).detach(), codes, atol=1e-5)
+    np.testing.assert_allclose(model.to_autoencoder()(rows).detach(), model.inverse_transform(codes), atol=1e-5)
+    assert model.history_["layer"] == [0, 0, 0, 1, 1, 1]
+    assert not any(hasattr(layer, "components_") for layer in STACKS[name])
+
+
+def test_each_layer_is_an_rbm_of_the_activations_below(stack, digits):
+    first, second = stack.layers_
+    alone = ReluRBM(**second.get_params()).fit(first.transform(digits[:1500]))
+    assert alone.score(first.transform(digits)) == pytest.approx(second.score(first.transform(digits)), rel=0.02)
+    assert -stack.score(digits[1500:]) < 0.25 * digits.var(0).mean()
+
+
+def test_activations_that_do_not_fit_are_recomputed(stack, digits, monkeypatch):
+    monkeypatch.setattr(feed, "free_bytes", lambda device: 0)
+    monkeypatch.setattr(shuffle, "WINDOW_VALUES", 10_000)
+    streamed = DeepBeliefNetwork([48, 16], n_iter=5, random_state=0).fit(digits[:1500])
+    assert streamed.score(digits) == pytest.approx(stack.score(digits), rel=0.02)
+
+
+def test_fine_tuning_improves_the_autoencoder_and_leaves_the_stack(stack, digits):
+    before, network = stack.score(digits[1500:]), stack.fine_tune_autoencoder(digits[:1500], n_iter=30).cpu()
+    held = torch.tensor(digits[1500:])
+    assert (network(held) - held).square().mean() < -0.97 * before
+    assert stack.score(digits[1500:]) == before
+
+
+def test_fine_tuning_a_classifier_from_names_or_a_dataset(stack, digits):
+    labels = load_digits().target
+    names, options = np.array(list("abcdefghij"))[labels], {"n_iter": 20, "learning_rate": 0.01}
+    by_name = stack.fine_tune_classifier(digits[:1500], names[:1500], **options).cpu()
+    by_number = stack.fine_tune_classifier(
+        TensorDataset(torch.tensor(digits[:1500]), torch.tensor(labels[:1500])), **options
+    )
+    logits = by_name(torch.tensor(digits[1500:]))
+    assert (by_name.classes_[logits.argmax(1)] == names[1500:]).mean() > 0.88
+    torch.testing.assert_close(by_number.cpu()(torch.tensor(digits[1500:])), logits)
+    with pytest.raises(ValueError, match="one label for each"):
+        stack.fine_tune_classifier(digits)
+
+
+def test_only_a_bernoulli_stack_has_samples(stack, binary_digits):
+    model = DeepBeliefNetwork([BernoulliRBM(24), BernoulliRBM(10)], n_iter=40, random_state=0).fit(binary_digits)
+    assert np.abs(model.sample(2000).mean(0) - binary_digits.mean(0)).max() < 0.12
+    with pytest.raises(ValueError, match="deterministic"):
+        stack.sample()
