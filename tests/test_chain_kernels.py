@@ -90,9 +90,11 @@ def update(data, order, rates, betas, start, rule, highest, launch_plan, all_red
     return state, weighted.weighted_updates(*tensors, state, rule, 0, all_reduce, highest, launch_plan)
 
 
-def check_updates(rows, chains, steps, visible, hidden, rule, grid, highest=True, tiles=None, all_reduce=None):
+def check_updates(
+    rows, chains, steps, visible, hidden, rule, grid, highest=True, tiles=None, all_reduce=None, beta=0.7
+):
     data, order, start = training_problem(rows, chains, visible, hidden)
-    rates, betas, expected = torch.linspace(0.2, 0.1, steps), torch.linspace(0.7, 0.4, steps), in_float64(start)
+    rates, betas, expected = torch.linspace(0.2, 0.1, steps), beta ** torch.arange(1.0, steps + 1), in_float64(start)
     weighted_reference.weighted_updates(data, order, rates, betas, expected, rule)
     launch_plan = plan_for(grid, max(rows, chains), visible, hidden, highest, tiles)
     got, applied = update(data, order, rates, betas, start, rule, highest, launch_plan, all_reduce)
@@ -112,6 +114,11 @@ def check_updates(rows, chains, steps, visible, hidden, rule, grid, highest=True
 def test_updates_match_the_reference(rule, grid):
     got = check_updates(71, 70, 2, 37, 19, rule, grid)
     assert (got.weight == 0).any() == bool(rule.l1)
+
+
+@pytest.mark.parametrize("centered", [False, True])
+def test_beta_of_one_matches_the_references_factored_update(centered):
+    check_updates(30, 20, 2, 37, 19, UpdateRule(centered=centered), "one", beta=1.0)
 
 
 def test_one_unit_and_one_chain():

@@ -1,0 +1,62 @@
+"""The shapes that are timed, and data and starting models for them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastrbm.ops import Parameters
+
+
+class Shape(NamedTuple):
+    rows: int
+    visible: int
+    hidden: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Shape":
+        return cls(*map(int, text.lower().split("x")))
+
+    def __str__(self) -> str:
+        return "{} × {} × {}".format(*self)
+
+
+def _mnist(*rows: int) -> list[Shape]:
+    return [Shape(count, 784, 500) for count in rows]
+
+
+_LARGE = [Shape(4096, 3072, 1024), Shape(8192, 4096, 4096)]
+_AWKWARD = [Shape(10, 805, 100), Shape(2000, 3072, 1000)]
+SHAPES = {
+    "cuda": {
+        "ReLU step": _mnist(1, 128, 1024) + _AWKWARD + _LARGE,
+        "published step": _mnist(1, 128, 1024),
+        "sweep": _mnist(128, 2048, 65536) + _AWKWARD + _LARGE,
+        "PCD-1": _mnist(128, 2048) + _AWKWARD + _LARGE,
+        "PCD-100": _mnist(2000),
+    },
+    "cpu": {
+        "ReLU step": _mnist(1, 128, 1024) + _AWKWARD,
+        "published step": _mnist(1, 128),
+        "sweep": _mnist(128, 2048) + _AWKWARD,
+        "PCD-1": _mnist(10, 128, 2048) + _AWKWARD,
+        "PCD-100": _mnist(128),
+    },
+}
+QUICK_SHAPES = {"ReLU step": _mnist(1, 128), "sweep": _mnist(2048), "PCD-1": _mnist(128)}
+
+
+def binary_rows(count: int, width: int, device: torch.device | str = "cpu") -> Tensor:
+    """Noisy copies of ten patterns, so that there is something to learn."""
+    random = torch.Generator().manual_seed(0)
+    chances = (torch.rand(10, width, generator=random) < 0.2) * 0.8 + 0.05
+    return (torch.rand(count, width, generator=random) < chances[torch.arange(count) % 10]).to(device, torch.float32)
+
+
+def starting_model(shape: Shape, device: torch.device) -> Parameters:
+    weight = torch.randn(shape[1:], generator=torch.Generator().manual_seed(1)) / (
+        shape.visible**0.5 + shape.hidden**0.5
+    )
+    return Parameters(
+        *(tensor.to(device) for tensor in (weight, torch.zeros(shape.visible), torch.zeros(shape.hidden)))
+    )
