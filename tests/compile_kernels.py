@@ -53,14 +53,25 @@ def stand_in_driver(card, report):
             file.flush()
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
         registers, stack = (int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("REG", "STACK"))
-        report.append({"kernel": name, "registers": registers, "stack": stack, "shared": shared})
+        report[-1].update(kernel=name, registers=registers, stack=stack, shared=shared)
         return 1, 1, registers, stack, 1024
 
+    def launcher_for(source, metadata):
+        def launcher(*arguments):
+            assert len(arguments) == 9 + len(source.signature), "the grid and hooks, then every parameter"
+
+        return launcher
+
+    def read_instructions(module, function, name, files, key):
+        ptx = Path(files[f"{name}.ptx"]).read_text()
+        report.append({"uses": [word for word in ("mma.sync", "wgmma", "tcgen05.mma", "cp.async") if word in ptx]})
+
+    triton.knobs.runtime.kernel_load_start_hook.add(read_instructions)
     return SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", card.capability, 32),
-        launcher_cls=lambda source, metadata: lambda *arguments: None,
+        launcher_cls=launcher_for,
         utils=SimpleNamespace(
             load_binary=load_binary,
             unload_module=lambda module: None,
@@ -105,6 +116,7 @@ def main(capability, *jobs):
         launch(operation, rows, *rest, card)
         seconds, compiled = time.process_time() + os.times().children_user - start, len(report)
         launch(operation, rows + 3, *rest, card, steps=3)
+        launch(operation, rows + 3, *rest, card, steps=3)  # this one takes the cached launchers
         result = {"job": job, "seconds": round(seconds, 1), "recompiled": len(report) - compiled, "kernels": report}
         print(json.dumps(result), flush=True)
 

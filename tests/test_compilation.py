@@ -35,3 +35,6 @@ def test_compiles_once_within_the_cards_limits(name):
     for result in results:
         assert result["kernels"] and not result["recompiled"], "new seeds, rows or steps must not compile again"
         assert all(k["shared"] <= SHARED_MEMORY[card] and k["stack"] <= 512 for k in result["kernels"]), result
+        uses = {word for kernel in result["kernels"] for word in kernel["uses"]}
+        assert any("mma" in word for word in uses) != result["job"].endswith("fp32"), "tensor cores, but never for fp32"
+        assert "cp.async" in uses or result["job"].endswith("tiny"), "operand loads must be pipelined"

@@ -28,12 +28,11 @@ def expect(
     device: torch.device,
     contiguous: bool = True,
 ) -> None:
-    """None in `shape` stands for any length."""
+    """Leading Nones in `shape` stand for any length."""
     if tensor.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {tensor.dtype}; convert it to {' or '.join(map(str, dtypes))}.")
-    if tensor.shape != shape and (
-        tensor.ndim != len(shape) or any(n not in (None, got) for n, got in zip(shape, tensor.shape, strict=True))
-    ):
+    got = tensor.shape
+    if got != shape and (len(got) != len(shape) or None not in shape or shape[-1] not in (None, got[-1])):
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {str(shape).replace('None', 'any')}.")
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but the weight is on {device}; move it there.")
@@ -51,8 +50,8 @@ def check_state(kind: type[Parameters | AdaptiveState | WeightedState], tensors:
         raise ValueError(f"Each layer must have 1 to {MOST_UNITS:,} units; weight has shape {(visible, hidden)}.")
     shapes = {"vh": (visible, hidden), "v": (visible,), "h": (hidden,)}
     for name, tensor in zip(kind._fields[1:], tensors[1:], strict=True):
-        if name in _AXES:
-            expect(name, tensor, shapes[_AXES[name]], dtypes, device)
+        if axes := _AXES.get(name):
+            expect(name, tensor, shapes[axes], dtypes, device)
     if kind is not Parameters:
         check_distinct(tensors)
 
@@ -64,7 +63,7 @@ def check_distinct(written: Sequence[Tensor]) -> None:
 
 def check_batches(data: Tensor, order: Tensor, schedule: Tensor, name: str, weight: Tensor, shared: bool) -> None:
     """On several ranks a batch may be empty, as the others supply its rows."""
-    expect("data", data, (None, len(weight)), DATA_TYPES, weight.device)
+    expect("data", data, (None, weight.shape[0]), DATA_TYPES, weight.device)
     expect("order", order, (None,), (torch.int64, torch.int32), weight.device)
     expect(name, schedule, (None,), (weight.dtype,), weight.device)
     rows, steps = order.shape[0], schedule.shape[0]

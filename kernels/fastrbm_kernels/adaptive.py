@@ -283,9 +283,9 @@ def _launch(
     plan: Plan,
     updates: bool,
 ) -> tuple[Tensor, Tensor, Operands]:
-    steps, device, shape = len(cooldown), data.device, shape_of(*model.weight.shape, plan.tiles)
+    steps, device, shape = cooldown.shape[0], data.device, shape_of(*model.weight.shape, plan.tiles)
     variant = Variant(published=rule.name == "published", tied=targets is None, updates=updates)
-    operands, sums = _layouts(shape, variant, triton.cdiv(len(order), steps), all_reduce is not None)
+    operands, sums = _layouts(shape, variant, -(-order.shape[0] // steps), all_reduce is not None)
     low = torch.empty(operands.size, dtype=operand_type(torch.bfloat16, highest), device=device)
     full = (torch.empty if all_reduce is None else torch.zeros)(sums.size, dtype=torch.float32, device=device)
     log, at = torch.empty(steps, state.LOG_WIDTH, dtype=torch.float32, device=device), sums.offsets
@@ -318,8 +318,8 @@ def _launch(
         operands.offsets,
         full,
         at,
-        len(data),
-        len(order),
+        data.shape[0],
+        order.shape[0],
         steps,
         slopes,
         constant,
@@ -347,12 +347,12 @@ def adaptive_steps(
 
 def adaptive_passes(data: Tensor, model: AdaptiveState, rule: Rule, highest: bool, plan: Plan) -> Passes:
     """See reference.adaptive.adaptive_passes."""
-    order, cooldown = torch.arange(len(data), device=data.device), model.weight.new_ones(1)
+    order, cooldown = torch.arange(data.shape[0], device=data.device), model.weight.new_ones(1)
     log, low, at = _launch(data, None, order, cooldown, model, rule, None, highest, plan, updates=False)
     shape = shape_of(*model.weight.shape, plan.tiles)
 
     def uncentred(start: int, mean: Tensor, width: int) -> Tensor:
-        return low.as_strided((len(data), len(mean)), (width, 1), start) + mean
+        return low.as_strided((data.shape[0], len(mean)), (width, 1), start) + mean
 
     return Passes(
         uncentred(at.y0, model.hidden_mean, shape.padded_hidden),

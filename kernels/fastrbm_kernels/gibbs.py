@@ -202,7 +202,7 @@ def gibbs_sweeps(
     plan: Plan,
 ) -> Tensor:
     """See reference.gibbs.gibbs_sweeps."""
-    chains, device = len(visible), visible.device
+    chains, device = visible.shape[0], visible.device
     shape = shape_of(visible.shape[1], hidden.shape[1], plan.tiles)
     layout = lay_out(
         Operands(shape.visible * shape.padded_hidden, chains * shape.padded_visible, chains * shape.padded_hidden)

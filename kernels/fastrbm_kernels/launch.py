@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -72,22 +72,48 @@ class Phase(NamedTuple):
     then: Callable[[], None] | None = None
 
 
+def _specialisation(argument: Any) -> Any:
+    """All that Triton compiles on, and a little more. Kernels declare the type of each integer parameter."""
+    if isinstance(argument, Tensor):
+        return argument.dtype, argument.data_ptr() % 16
+    if isinstance(argument, tuple):
+        return tuple(map(_specialisation, argument)) if isinstance(argument[0], Tensor) else argument
+    return None if isinstance(argument, (int, float)) else argument
+
+
+@lru_cache(maxsize=256)
+def _compiled(kernel_name: str, device: torch.device, plan: Plan, specialisations: tuple) -> dict[int, Any]:
+    """Launchers by phase. Triton's own look-up takes longer than a short phase does."""
+    return {}
+
+
 def run(
     kernel: Any, plan: Plan, device: torch.device, arguments: tuple, phases: Iterable[Phase], may_fuse: bool = True
 ) -> None:
     """Runs a kernel whose last parameters are (counters, members, only_step, only_part, PHASE)."""
-    options = {"num_warps": plan.tiles.warps, "num_stages": plan.tiles.stages}
-    launch = kernel[(plan.programs,)]
+    name, grid = kernel.__name__, (plan.programs, 1, 1)
+    launchers = _compiled(name, device, plan, tuple(map(_specialisation, arguments)))
     counters = torch.zeros((1 + plan.programs) * COUNTER_STRIDE.value, dtype=torch.int64, device=device)
-    if may_fuse and plan.fused and (kernel.__name__, device) not in _refused:
+
+    def launch(number: int, step: int = 0, part: int = 0) -> None:
+        values = (*arguments, counters, plan.members, step, part, number)
+        if number in launchers:
+            launchers[number](*values)
+            return
+        options = {"num_warps": plan.tiles.warps, "num_stages": plan.tiles.stages, "enable_fp_fusion": True}
+        binary = kernel[grid](*values, launch_cooperative_grid=number == ALL_PHASES.value, **options)
+        if binary is not None:  # the interpreter compiles nothing
+            launchers[number] = binary[grid]
+
+    if may_fuse and plan.fused and (name, device) not in _refused:
         try:
-            launch(*arguments, counters, plan.members, 0, 0, ALL_PHASES.value, launch_cooperative_grid=True, **options)
+            launch(ALL_PHASES.value)
             return
         except RuntimeError as error:
             if "cooperative" not in str(error):
                 raise
-            _refused.add((kernel.__name__, device))
+            _refused.add((name, device))
     for phase in phases:
-        launch(*arguments, counters, plan.members, phase.step, phase.part, int(phase.number), **options)
+        launch(phase.number, phase.step, phase.part)
         if phase.then is not None:
             phase.then()

@@ -103,13 +103,13 @@ def adaptive_steps(
     all_reduce: AllReduce | None,
     highest: bool,
 ) -> Tensor:
-    weight, rows = state.weight, -(-len(order) // len(cooldown))
+    weight, rows = state.weight, -(-order.shape[0] // cooldown.shape[0])
     route = route_for(weight.device, weight.dtype)
     if route == "reference":
         with full_precision(weight.device):
             return adaptive.adaptive_steps(data, targets, order, cooldown, state, rule, all_reduce)
     with _on(weight.device):
-        per_sample = len(order) == len(cooldown) and targets is None and all_reduce is None
+        per_sample = order.shape[0] == cooldown.shape[0] and targets is None and all_reduce is None
         if route == "cuda" and per_sample and data.dtype != torch.float64:
             layout = _module("cuda.layouts").plan_sequential(*weight.shape, card_of(weight.device))
             if layout is not None:
@@ -126,7 +126,7 @@ def adaptive_passes(data: Tensor, state: AdaptiveState, rule: Rule, highest: boo
         with full_precision(weight.device):
             return adaptive.adaptive_passes(data, state, rule)
     with _on(weight.device):
-        return _module("adaptive").adaptive_passes(data, state, rule, highest, _plan(len(data), weight, highest))
+        return _module("adaptive").adaptive_passes(data, state, rule, highest, _plan(data.shape[0], weight, highest))
 
 
 def gibbs_sweeps(
@@ -151,7 +151,7 @@ def gibbs_sweeps(
         resident = _resident_sweeps(weight, highest, visible, hidden) if plain else None
         # The resident kernel keeps states as bits, so a start that may hold probabilities takes one Triton sweep.
         in_triton = sweeps if resident is None else int(visible.dtype != torch.bool)
-        log_weights, plan = weight.new_empty(0, dtype=torch.float64), _plan(len(visible), weight, highest)
+        log_weights, plan = weight.new_empty(0, dtype=torch.float64), _plan(visible.shape[0], weight, highest)
         if in_triton:
             log_weights = _module("gibbs").gibbs_sweeps(*arguments[:4], in_triton, *arguments[5:], highest, plan)
         if resident is not None and sweeps > in_triton:
@@ -170,7 +170,7 @@ def weighted_updates(
     all_reduce: AllReduce | None,
     highest: bool,
 ) -> Tensor:
-    weight, chains = state.weight, len(state.chains)
+    weight, chains = state.weight, state.chains.shape[0]
     route = route_for(weight.device, weight.dtype)
     if route == "reference":
         with full_precision(weight.device):
@@ -180,14 +180,19 @@ def weighted_updates(
             )
     with _on(weight.device):
         launch = _module("weighted").weighted_updates
-        rest = (first_chain, all_reduce, highest, _plan(max(chains, -(-len(order) // len(rates))), weight, highest))
+        rest = (
+            first_chain,
+            all_reduce,
+            highest,
+            _plan(max(chains, -(-order.shape[0] // rates.shape[0])), weight, highest),
+        )
         resident = _resident_sweeps(weight.T, highest, state.chains) if route == "cuda" and rule.sweeps > 1 else None
         if resident is None:
             return launch(data, order, rates, betas, state, rule, *rest)
         # The hidden states persist, so the layers swap roles. The last sweep is Triton's, which needs its statistics.
         swapped, applied = Parameters(weight.T, state.hidden_bias, state.visible_bias), []
         visible = state.chains.new_empty(chains, len(weight))
-        for rows, rate, beta in zip(order.tensor_split(len(rates)), rates.split(1), betas.split(1), strict=True):
+        for rows, rate, beta in zip(order.tensor_split(rates.shape[0]), rates.split(1), betas.split(1), strict=True):
             resident(state.chains, visible, swapped, state.rng, rule.sweeps - 1, first_chain)
             applied.append(launch(data, rows, rate, beta, state, rule._replace(sweeps=1), *rest))
         return torch.cat(applied)

@@ -388,9 +388,9 @@ def weighted_updates(
     plan: Plan,
 ) -> Tensor:
     """See reference.weighted.weighted_updates."""
-    steps, chains, device = len(rates), len(state.chains), data.device
+    steps, chains, device = rates.shape[0], state.chains.shape[0], data.device
     shape = shape_of(*state.weight.shape, plan.tiles)
-    operands, sums = _layouts(shape, triton.cdiv(len(order), steps), chains, all_reduce is not None)
+    operands, sums = _layouts(shape, -(-order.shape[0] // steps), chains, all_reduce is not None)
     low = torch.empty(operands.size, dtype=operand_type(torch.float16, highest), device=device)
     full = (torch.empty if all_reduce is None else torch.zeros)(sums.size, dtype=torch.float32, device=device)
     applied = torch.empty(steps, dtype=torch.bool, device=device)
@@ -418,7 +418,7 @@ def weighted_updates(
         as_numbers(applied),
     )
     scratch = (low, operands.offsets, full, sums.offsets)
-    counts = (len(data), len(order), chains, steps, rule.sweeps, first_chain, int(rule.sampled_hidden))
+    counts = (data.shape[0], order.shape[0], chains, steps, rule.sweeps, first_chain, int(rule.sampled_hidden))
     arguments = (*tensors, *scratch, *counts, (float(rule.l1), float(rule.l2), float(rule.centered)), shape)
     run(weighted_kernel, plan, device, arguments, phases(), may_fuse=all_reduce is None)
     return applied

@@ -1,0 +1,213 @@
+"""Rewrites the docs' tables and the speed plot from benchmarks/results: python -m benchmarks.report.
+
+A table goes between `<!-- table: NAME -->` and `<!-- end -->`.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import record
+from benchmarks.problems import SHAPES
+
+ROOT = Path(__file__).parents[1]
+Row = dict[str, Any]
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
+
+
+def _grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return groups
+
+
+def _duration(seconds: float) -> str:
+    value, unit = (
+        (seconds, "s") if seconds >= 0.9995 else (seconds * 1e3, "ms") if seconds >= 9.995e-4 else (seconds * 1e6, "µs")
+    )
+    return f"{value:.3g} {unit}"
+
+
+def _caption(machine: dict[str, str]) -> str:
+    versions = ", ".join(f"{name} {machine[name]}" for name in ("python", "torch"))
+    return f"{machine['processor']}, {machine['device']}; {versions}; commit {machine['commit']}."
+
+
+def _speed_files() -> list[tuple[dict[str, str], list[Row]]]:
+    """A GPU's results come before a CPU's."""
+    return sorted(
+        map(record.read, sorted(record.RESULTS.glob("speed-*.json"))), key=lambda f: f[0]["device"][:3] == "cpu"
+    )
+
+
+def _steps(rows: list[Row]) -> dict[tuple[str, str], dict[str, float]]:
+    cases = _grouped((row for row in rows if row["work"] in SHAPES["cuda"]), lambda row: (row["work"], row["size"]))
+    return {case: {row["contestant"]: row["median"] for row in group} for case, group in cases.items()}
+
+
+def steps() -> str:
+    parts = []
+    for machine, rows in _speed_files():
+        cases = _steps(rows)
+        rivals = list(dict.fromkeys(name for times in cases.values() for name in times if name != "fastrbm"))
+        lines = [
+            [
+                *case,
+                _duration(times["fastrbm"]),
+                *(f"{times[r] / times['fastrbm']:.2f}×" if r in times else "" for r in rivals),
+            ]
+            for case, times in cases.items()
+        ]
+        parts += [_caption(machine), _table(["work", "rows × V × H", "fastrbm", *rivals], lines)]
+    return "\n\n".join(parts)
+
+
+def calls() -> str:
+    """Tables with a column for each size, and one list for the works that have a single size."""
+    parts = []
+    for machine, rows in _speed_files():
+        singles, parts = [], [*parts, _caption(machine)]
+        for work, group in _grouped(
+            (row for row in rows if row["work"] not in SHAPES["cuda"]), lambda r: r["work"]
+        ).items():
+            cells = {(row["contestant"], row["size"]): row.get("value") or _duration(row["median"]) for row in group}
+            names, sizes = (list(dict.fromkeys(keys)) for keys in zip(*cells, strict=True))
+            if len(sizes) == 1:
+                singles += [[work, size, name, cell] for (name, size), cell in cells.items()]
+            else:
+                parts.append(
+                    _table([work, *sizes], ([n, *(cells.get((n, size), "") for size in sizes)] for n in names))
+                )
+        parts.append(_table(["work", "size", "contestant", "result"], singles))
+    return "\n\n".join(parts)
+
+
+def _study(name: str) -> tuple[str, dict[str, list[Row]]]:
+    machine, rows = record.read(record.RESULTS / f"{name}.json")
+    return _caption(machine), _grouped(rows, lambda row: row["case"])
+
+
+def _mean(rows: list[Row], name: str, digits: int = 2) -> str:
+    values = np.array([row[name] for row in rows])
+    error = f" ± {values.std(ddof=1) / np.sqrt(len(values)):.{digits}f}" if len(values) > 1 else ""
+    return f"{values.mean():.{digits}f}{error}"
+
+
+def weighting() -> str:
+    caption, cases = _study("weighting")
+    data, settings = (list(dict.fromkeys(parts)) for parts in zip(*(case.split(": ") for case in cases), strict=True))
+    lines = ([setting, *(_mean(cases[f"{name}: {setting}"], "score") for name in data)] for setting in settings)
+    return f"{caption}\n\n" + _table(["change from the base", *(name.split("_")[0] for name in data)], lines)
+
+
+def published() -> str:
+    caption, cases = _study("published")
+    wanted = [
+        ("adult, 23 hidden", "test log-likelihood", "-16.26 (Germain et al. 2015)", 2),
+        ("mushrooms, 23 hidden", "test log-likelihood", "-15.15 (Germain et al. 2015)", 2),
+        ("nltcs, 23 hidden", "test log-likelihood", "", 3),
+        ("MNIST, 20 hidden", "test log-likelihood", "-150.11 (Burda et al. 2015)", 2),
+        *((f"scikit-learn, {order}", "test log-likelihood", "", 1) for order in ("shuffled", "sorted")),
+        ("quantum state", "fidelity, 10 hidden", "", 4),
+        ("ReLU MNIST", "test error, 128 hidden", "", 5),
+    ]
+    lines = []
+    for case, figure, rival, digits in wanted:
+        rows = cases[case]
+        worst = (max if "error" in figure else min)(row["score"] for row in rows)
+        rival = f"{rows[0]['sklearn']:.1f} (scikit-learn)" if "sklearn" in rows[0] else rival
+        seconds = (
+            f"{np.mean([row['processor_seconds'] for row in rows]):.0f} s" if "processor_seconds" in rows[0] else ""
+        )
+        lines.append(
+            [case, figure, _mean(rows, "score", digits), f"{worst:.{digits}f}", str(len(rows)), seconds, rival]
+        )
+    return f"{caption}\n\n" + _table(["case", "figure", "mean", "worst", "seeds", "fit", "to compare"], lines)
+
+
+def annealing() -> str:
+    cases = _study("published")[1]
+    covered = [
+        hit for rows in cases.values() for row in rows if "covered" in row for hit in np.atleast_1d(row["covered"])
+    ]
+    lines = [
+        [str(row["seed"]), *(f"{row[name]:.2f}" for name in ("value", "forward", "reverse", "lower", "upper", "score"))]
+        + [f"{row['processor_seconds']:.0f} s"]
+        for row in cases["CD-25"]
+    ]
+    header = ["seed", "log Z", "forward", "reverse", "lower", "upper", "test log-likelihood", "time"]
+    coverage = f"covered the exact value in {sum(covered)} of {len(covered)} trials"
+    return f"{_table(header, lines)}\n\nOn enumerable trained models the interval {coverage}."
+
+
+def mnist_500() -> str:
+    caption, cases = _study("mnist_500")
+    lines = [
+        [case, f"{row['processor_seconds'] / 60:.0f} min", *(f"{row[name]:.2f}" for name in ("forward", "reverse"))]
+        + [f"{row['lower']:.2f} to {row['upper']:.2f}"]
+        for case, (row,) in cases.items()
+    ]
+    return f"{caption}\n\n" + _table(
+        ["run", "processor time", "by forward log Z", "by reverse log Z", "interval"], lines
+    )
+
+
+def pretraining() -> str:
+    caption, cases = _study("pretraining")
+    lines = [
+        [case, _mean(rows, "pretrained"), _mean(rows, "scratch")]
+        + [
+            f"{np.mean([row[name] for row in rows]):.0f} s"
+            for name in ("pretraining_seconds", "seconds", "scratch_seconds")
+        ]
+        for case, rows in cases.items()
+    ]
+    header = ["network", "pretrained", "from scratch", "pretraining", "with fine-tuning", "scratch time"]
+    return f"{caption}\n\n{_table(header, lines)}"
+
+
+TABLES = {table.__name__: table for table in (steps, calls, weighting, published, annealing, mnist_500, pretraining)}
+
+
+def filled(page: str) -> str:
+    pattern = r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)"
+    return re.sub(pattern, lambda match: f"{match[1]}{TABLES[match[2]]()}\n{match[3]}", page, flags=re.DOTALL)
+
+
+def plot(path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    machine, rows = _speed_files()[0]
+    cases, figure = _steps(rows), Figure(figsize=(8, 5.5), dpi=100, layout="constrained")
+    axes = figure.subplots()
+    markers = {"compiled": "o", "eager": "s", "rbms": "^", "learnergy": "v", "scikit-learn": "D", "products": "|"}
+    for name, marker in markers.items():
+        points = [(times[name] / times["fastrbm"], line) for line, times in enumerate(cases.values()) if name in times]
+        if points:
+            axes.plot(*zip(*points, strict=True), marker, label="bare products" if name == "products" else name)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.set_yticks(range(len(cases)), [f"{work}, {size}" for work, size in cases])
+    axes.set(
+        xlabel="time relative to fastrbm (right of the line: fastrbm is faster)",
+        title=f"Measured on {machine['device']}",
+    )
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=6, fontsize="small")
+    figure.savefig(path)
+
+
+if __name__ == "__main__":
+    for page in (ROOT / "docs").glob("*.md"):
+        page.write_text(filled(page.read_text()))
+    plot(ROOT / "docs" / "images" / "speed.png")
