@@ -1,5 +1,6 @@
 """The suite's options, its timer and its results file."""
 
+import os
 import re
 import typing
 from collections.abc import Callable
@@ -16,6 +17,13 @@ from fastrbm.devices import resolve_device
 
 if not hasattr(typing, "override"):  # rbms expects Python 3.12
     typing.override = typing_extensions.override  # type: ignore[attr-defined]
+
+# Processes that benchmarks start use this checkout too, and JAX must leave the GPU's memory to the others.
+_ROOT = Path(__file__).parents[1]
+os.environ["PYTHONPATH"] = os.pathsep.join([str(_ROOT), str(_ROOT / "kernels"), os.getenv("PYTHONPATH", "")]).strip(
+    os.pathsep
+)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 _ROWS: list[dict[str, Any]] = []
 

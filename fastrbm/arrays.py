@@ -1,10 +1,10 @@
 """Other libraries' arrays as tensors, and back, through DLPack and with no copy."""
 
+import sys
 from typing import Any
 
 import numpy as np
 import torch
-from array_api_compat import array_namespace, is_writeable_array
 from torch import Tensor
 
 
@@ -28,7 +28,9 @@ def as_writable(array: Any) -> Tensor:
     """The array itself, or a copy if it is immutable, as JAX's are."""
     if isinstance(array, Tensor):
         return array
-    return as_tensor(array) if is_writeable_array(array) else as_tensor(array).clone()
+    # CuPy's flags have no "writeable", as all its arrays are. JAX's arrays have no flags.
+    writable = hasattr(array, "flags") and getattr(array.flags, "writeable", True)
+    return as_tensor(array) if writable else as_tensor(array).clone()
 
 
 def like(original: Any, tensor: Tensor) -> Any:
@@ -36,5 +38,7 @@ def like(original: Any, tensor: Tensor) -> Any:
     if isinstance(original, Tensor):
         return tensor.to(original.device)
     if is_foreign(original):
-        return array_namespace(original).from_dlpack(tensor.detach().to(as_tensor(original).device).contiguous())
+        standard = hasattr(original, "__array_namespace__")
+        library = original.__array_namespace__() if standard else sys.modules[type(original).__module__.split(".")[0]]
+        return library.from_dlpack(tensor.detach().to(as_tensor(original).device).contiguous())
     return tensor.detach().cpu().numpy()

@@ -150,7 +150,7 @@ class BernoulliRBM(WeightedModel):
         """Boolean visible states after `n_steps` block-Gibbs sweeps from the rows of `v`, or from one vector."""
         check_count("n_steps", n_steps)
         if np.ndim(v) == 1:
-            return self.gibbs(v[None] if hasattr(v, "shape") else [v], n_steps)[0]
+            return self.gibbs(v[None] if hasattr(v, "__dlpack__") else np.asarray(v)[None], n_steps)[0]
         sampler = self._sampler(self._next_seed(None))
 
         def advance(rows: Tensor) -> Tensor:
@@ -234,7 +234,7 @@ class BernoulliRBM(WeightedModel):
     def _anneal(self, chains: int, steps: int | None, random_state: Any) -> LogPartition:
         origin = self._own_seed if random_state is None else seed_from(random_state)
         random = np.random.default_rng((origin, ANNEAL))
-        with full_precision(self._tensors["weight"].device):
+        with full_precision():
             samples = None
             if "chains" in self._tensors:
                 samples = self._starting_points(chains, seed_from(random))

@@ -84,7 +84,7 @@ def _emit(values: np.ndarray, columns: Any, options: Namespace) -> Report:
 
 
 def _describe(model: Any) -> Report:
-    layers, history = _layers(model), model.history_
+    layers = _layers(model)
     report = {
         "model": "bernoulli" if isinstance(layers[0], BernoulliRBM) else "relu",
         "features": model.n_features_in_,
@@ -96,22 +96,28 @@ def _describe(model: Any) -> Report:
     }
     if layers[0]._course:
         report["seed"] = model.random_state if isinstance(model, DeepBeliefNetwork) else layers[0]._course.seed
-    figures = {name: history[name][-1] for name in ("error", "pseudo_likelihood") if history.get(name)}
-    return {**report, **{f"training_{name}": value for name, value in figures.items()}}
+    for name in ("error", "pseudo_likelihood"):
+        if figures := [layer.history_[name][-1] for layer in layers if layer.history_.get(name)]:
+            report[f"training_{name}"] = figures
+    return report
 
 
 def _is_binary(rows: Any) -> bool:
     return any(all(np.isin(block, pair).all() for block in row_blocks(rows)) for pair in ((0, 1), (-1, 1)))
 
 
+def _choose(table: Table, options: Namespace, binary: bool) -> Preprocessing:
+    given = {name: getattr(options, name) for name in ("drop", "keep", "scale", "binarize")}
+    return Preprocessing.choose(table, binary_model=binary, **given)
+
+
 def _new_model(options: Namespace) -> tuple[Any, Any]:
     table = _read(options, width=options.width)
-    chosen = {name: getattr(options, name) for name in ("drop", "keep", "scale", "binarize")}
     binary = options.model == "bernoulli"
-    steps = Preprocessing.choose(table, binary_model=binary, **chosen)
+    steps = _choose(table, options, binary)
     inputs = steps.apply(table)
     if options.model is None and options.scale != "standard" and _is_binary(inputs):
-        binary, steps = True, Preprocessing.choose(table, binary_model=True, **chosen)
+        binary, steps = True, _choose(table, options, True)
         inputs = steps.apply(table)
     kind, widths = BernoulliRBM if binary else ReluRBM, options.hidden or [256]
     model: Any = kind(widths[0]) if len(widths) == 1 else DeepBeliefNetwork([kind(width) for width in widths])
@@ -137,7 +143,12 @@ def _interrupted_model(options: Namespace) -> tuple[Any, Any]:
             raise ValueError(
                 f"{options.output} was started with --{name.replace('_', '-')} {value}; --resume cannot change it."
             )
-    return model, _inputs(options, steps)
+    table = _read(options, **steps.read_options)
+    if options.drop or options.scale is not None or options.binarize is not None:
+        asked = _choose(table, options, steps.binary_model)
+        if (asked.dropped, asked.scale, asked.threshold) != (steps.dropped, steps.scale, steps.threshold):
+            raise ValueError(f"{options.output} was started with other preprocessing; --resume cannot change it.")
+    return model, steps.apply(table)
 
 
 def train(options: Namespace) -> Report:
@@ -183,9 +194,11 @@ def sample(options: Namespace) -> Report:
 
 def score(options: Namespace) -> Report:
     model, steps = _use_model(options)
-    inputs = _inputs(options, steps)
-    value = model.score(inputs)
-    report = {"rows": inputs.shape[0], "score": value}
+    table = _read(options, **steps.read_options)
+    value = model.score(steps.apply(table))
+    # A file of several arrays gives the one used in training, unless told otherwise, so the report names it.
+    report = {name: value for name, value in table.conventions.items() if name == "variable" and value}
+    report.update(rows=table.shape[0], score=value)
     if not isinstance(model, BernoulliRBM):
         return {**report, "mean_squared_error": -value}
     with warnings.catch_warnings(action="ignore"):  # scoring has already said if the directions disagree
@@ -200,7 +213,7 @@ def plot(options: Namespace) -> Report:
     model, steps = _use_model(options)
     target, rows = Path(options.output), None if options.file is None else _inputs(options, steps)[:12]
     drawings = plots.drawings(model, rows, steps.image_shape)
-    if target.suffix.lower() in (".png", ".pdf", ".svg"):
+    if target.suffix.lower() in (".png", ".jpg", ".jpeg", ".pdf", ".svg"):
         _check_output(target, options)
         plots.sheet(drawings).savefig(target)
         return {"pictures": [str(target)]}

@@ -35,7 +35,7 @@ def map_rows(
     """Checks the rows and applies `function` in fp32, or in fp64 to fp64. Host data's result stays on the host."""
     dtype, result = torch.promote_types(source.dtype, torch.float32), None
     home = source.tensor.device if source.tensor is not None and (isinstance(data, Tensor) or is_foreign(data)) else CPU
-    with full_precision(device):
+    with full_precision():
         for rows, chunk in source.chunks(device, widest):
             check_values(chunk, rows.start, "X", unit_interval, allow_nan)
             values = function(chunk.to(dtype))
@@ -51,6 +51,11 @@ def check_features(estimator: BaseEstimator, X: Any, source: Source, reset: bool
     """scikit-learn's record and check of the width and column names."""
     stand_in = X if hasattr(X, "columns") else np.empty((0, source.width))
     validate_data(estimator, stand_in, reset=reset, skip_check_array=True)
+
+
+def check_same_columns(X: Any, validation: Any) -> None:
+    if hasattr(X, "columns") and hasattr(validation, "columns") and list(X.columns) != list(validation.columns):
+        raise ValueError("validation has other columns than X, or another order; pass validation[X.columns].")
 
 
 def weighted_mean(values: Tensor, sample_weight: Any) -> float:
@@ -76,9 +81,13 @@ def _exposed(name: str) -> Any:
 
     def put(model: "Model", values: Any) -> None:
         tensor = _checked_copy(values, name, None if name == "weight" else (len(values),))
-        model._tensors = {**getattr(model, "_tensors", {}), name: tensor.T.contiguous() if name == "weight" else tensor}
-        if model.__sklearn_is_fitted__() and not hasattr(model, "_facts"):
-            model._adopt(model._tensors)
+        tensor, tensors = tensor.T.contiguous() if name == "weight" else tensor, getattr(model, "_tensors", {})
+        same_shape = name in tensors and tensors[name].shape == tensor.shape
+        model._tensors = {**tensors, name: tensor}
+        if model.__sklearn_is_fitted__() and not same_shape:  # another model, which the training state does not fit
+            facts = getattr(model, "_facts", {})
+            model._adopt({name: model._tensors[name] for name in Parameters._fields})
+            model._facts.update({key: facts[key] for key in facts if key in model._facts})
 
     return property(get, put)
 
@@ -158,8 +167,15 @@ class Model(storage.Saved, BaseEstimator):
             return Parameters(*(self._tensors[name].to(like) for name in Parameters._fields))
         check_is_fitted(self)
         device = resolve_device(self.device)
-        self._tensors.update({name: tensor.to(device) for name, tensor in self._tensors.items()})
-        return Parameters(*(self._tensors[name] for name in Parameters._fields))
+        with torch.inference_mode(False):  # tensors made in that mode could never be trained again
+            self._tensors.update({name: t.to(device, copy=t.is_inference()) for name, t in self._tensors.items()})
+        parameters = Parameters(*(self._tensors[name] for name in Parameters._fields))
+        if parameters.weight.shape != (*parameters.visible_bias.shape, *parameters.hidden_bias.shape):
+            hidden, visible = len(parameters.hidden_bias), len(parameters.visible_bias)
+            raise ValueError(
+                f"components_ must be {(hidden, visible)}, to match the intercepts; it is {self.components_.shape}."
+            )
+        return parameters
 
     def _over_visible(self, function: Callable[[Tensor], Tensor], X: Any, allow_nan: bool = False) -> Tensor:
         weight, source = self._parameters().weight, open_source(X)

@@ -19,8 +19,8 @@ from fastrbm.training.job import Job
 from fastrbm_kernels.reference.adaptive import activate
 from fastrbm_kernels.state import AdaptiveState, Parameters
 
-# Noise takes rectified targets a little below 0. Past this share of their squares, they are signed.
-_SIGNED_SHARE = 0.1
+# Noise takes rectified targets a little below 0. If that holds this share of a column's variance, it is signed.
+_SIGNED_SHARE = 0.02
 
 
 class ReluLayer(MultiOutputMixin, RegressorMixin, AdaptiveModel):
@@ -113,15 +113,18 @@ class ReluLayer(MultiOutputMixin, RegressorMixin, AdaptiveModel):
     def _wants_linear_output(self, job: Job, course: Course) -> bool:
         if self.output_activation != "auto" or self.rule == "published":
             return self.output_activation == "linear"
-        targets = job.probe(course)[1].double()
-        return bool(targets.clamp(max=0).square().sum() > _SIGNED_SHARE * targets.square().sum())
+        return self._signed(job, course, job.summaries[1].variance)
 
     def _keeps_linear_output(self, job: Job, course: Course) -> bool:
-        return (
-            self._fitted_rule.linear_output
-            if self.output_activation == "auto"
-            else self._wants_linear_output(job, course)
-        )
+        """Signed targets may first come in a later chunk."""
+        if self.output_activation != "auto" or self.rule == "published":
+            return self._wants_linear_output(job, course)
+        variance = merged(dict(self._tensors), "target_moments", job.summaries[1])[1]
+        return self._fitted_rule.linear_output or self._signed(job, course, variance)
+
+    @staticmethod
+    def _signed(job: Job, course: Course, variance: Tensor) -> bool:
+        return bool((job.probe(course)[1].double().clamp(max=0).square().mean(0) > _SIGNED_SHARE * variance).any())
 
     def _rescale(
         self, tensors: dict[str, Tensor], facts: dict[str, Any], job: Job, course: Course, fresh: bool
@@ -145,7 +148,8 @@ class ReluLayer(MultiOutputMixin, RegressorMixin, AdaptiveModel):
             visible_bias,
             (bias + mean @ weight.double()) / output_spread,
         )
-        state = ops.adaptive_state([tensor.float() for tensor in scaled], (mean * scale).float())
+        centres = (mean * scale).float(), (target_mean / output_spread * (self.rule != "published")).float()
+        state = ops.adaptive_state([tensor.float() for tensor in scaled], *centres)
         tensors.update(zip(self._state_names, state._replace(scale=scale.float()), strict=True))
         facts["output_spread"] = output_spread
 

@@ -64,7 +64,10 @@ class Sampler:
             first_chain=first_chain * rungs,
             precision=self.precision,
         )
-        halves, thresholds = log_weights.view(chains, rungs), torch.from_numpy(np.log(noise)).to(ladder.device)
+        halves, thresholds = (
+            log_weights.view(chains, rungs),
+            torch.from_numpy(np.log(noise)).to(ladder.device, non_blocking=True),
+        )
         swaps = thresholds[:, torch.minimum(rung, partner)] < halves + halves[:, partner]
         origin, chain = torch.where(swaps, partner, rung), torch.arange(chains, device=ladder.device)
         ladder.copy_(ladder[chain[:, None], origin])

@@ -17,12 +17,14 @@ from fastrbm.data.feed import make_resident
 from fastrbm.data.sources import Source, open_source
 from fastrbm.devices import require_memory
 from fastrbm.errors import is_auto
-from fastrbm.model import check_features, map_rows, weighted_mean
+from fastrbm.model import check_features, check_same_columns, map_rows, weighted_mean
 from fastrbm.rbm import RBM
 from fastrbm.relu_rbm import ReluRBM
 from fastrbm.training.loop import Checkpoints
 from fastrbm.training.trainable import Path, checkpoints_for, meet, seed_from
 from fastrbm_kernels.reference.precision import full_precision
+
+_INHERITED = ("batch_size", "n_iter", "precision")
 
 
 def _torch_layer(layer: RBM, hidden: bool) -> list[nn.Module]:
@@ -47,7 +49,7 @@ class DeepBeliefNetwork(ClassNamePrefixFeaturesOutMixin, TransformerMixin, stora
         n_components: For each layer, a width (a ReluRBM) or a configured ReluRBM or BernoulliRBM.
 
     The other settings are those of every estimator (docs/api.md). They go to each layer that has left its own at the
-    default; `device` and `distributed` go to all.
+    default; `device`, `distributed` and `verbose` go to all.
     """
 
     def __init__(
@@ -87,7 +89,7 @@ class DeepBeliefNetwork(ClassNamePrefixFeaturesOutMixin, TransformerMixin, stora
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """One pass of each layer over X."""
-        layers = self._placed(self._layers) if self.__sklearn_is_fitted__() else self._new_layers()
+        layers = self._going_on() if self.__sklearn_is_fitted__() else self._new_layers()
         return self._train(X, layers, sample_weight, None, None, "partial_fit")
 
     def resume(
@@ -103,7 +105,7 @@ class DeepBeliefNetwork(ClassNamePrefixFeaturesOutMixin, TransformerMixin, stora
         """Finishes an interrupted fit from its place in the stack, bit for bit."""
         check_is_fitted(self)
         checkpoints = checkpoints_for(self.save, checkpoint, checkpoint_seconds)
-        return self._train(X, self._placed(self._layers), sample_weight, validation, checkpoints, "resume")
+        return self._train(X, self._going_on(), sample_weight, validation, checkpoints, "resume")
 
     def transform(self, X: Any) -> Any:
         """The top layer's activations."""
@@ -143,11 +145,11 @@ class DeepBeliefNetwork(ClassNamePrefixFeaturesOutMixin, TransformerMixin, stora
 
     def fine_tune_autoencoder(self, X: Any, **options: Any) -> nn.Sequential:
         """`to_autoencoder()` after backpropagation on the squared error. `options` are those of finetune.train."""
-        return finetune.train(self.to_autoencoder(), X, **{"random_state": self.random_state, **options})
+        return finetune.train(self.to_autoencoder(), self._checked(X), **{"random_state": self.random_state, **options})
 
     def fine_tune_classifier(self, X: Any, y: Any = None, **options: Any) -> nn.Sequential:
         """`to_torch()` and a linear layer, after backpropagation. Output i is the logit of `classes_[i]`."""
-        source = open_source(X)
+        source = self._checked(X)
         classes, labels = finetune.encode_labels(source.labels if y is None else y, source.rows)
         network = self.to_torch().append(finetune.zero_head(self._n_features_out, len(classes), self._device()))
         network.classes_ = classes  # type: ignore[assignment]
@@ -201,17 +203,21 @@ class DeepBeliefNetwork(ClassNamePrefixFeaturesOutMixin, TransformerMixin, stora
             rows = layer._down(rows)
         return rows
 
-    def _over(self, X: Any, function: Any) -> Tensor:
-        device, source = self._device(), open_source(X)
+    def _checked(self, X: Any) -> Source:
+        check_is_fitted(self)
+        source = open_source(X)
         check_features(self, X, source)
-        return map_rows(function, X, source, device, self._widest, self.layers_[0]._unit_interval)
+        return source
+
+    def _over(self, X: Any, function: Any) -> Tensor:
+        return map_rows(function, X, self._checked(X), self._device(), self._widest, self.layers_[0]._unit_interval)
 
     def _placed(self, layers: list[RBM]) -> list[RBM]:
         for layer in layers:
             layer.device, layer.distributed, layer.verbose = (
                 self.device,
                 self.distributed,
-                self.verbose or layer.verbose,
+                self.verbose,
             )
         return layers
 
@@ -223,16 +229,29 @@ class DeepBeliefNetwork(ClassNamePrefixFeaturesOutMixin, TransformerMixin, stora
             raise ValueError("n_components is empty; give a width or an estimator for each layer.")
         seeds = np.random.default_rng(seed_from(self.random_state))
         for below, layer in zip([None, *layers], layers, strict=False):
-            inherited = [name for name in ("batch_size", "n_iter", "precision") if is_auto(getattr(layer, name))]
+            inherited = [name for name in _INHERITED if is_auto(getattr(layer, name))]
             seed = seed_from(seeds)
             layer.set_params(**{name: getattr(self, name) for name in inherited})
             layer.random_state = seed if layer.random_state is None else seed_from(layer.random_state)
+            # Leaky activations are signed, even if those of a stream's first chunk happen not to be.
+            leaky = isinstance(below, ReluRBM) and below.negative_slope > 0
+            if leaky and isinstance(layer, ReluRBM) and layer.rule != "published" and is_auto(layer.visible_activation):
+                layer.visible_activation = "linear"
             layer._check_settings()
             if layer._unit_interval and below is not None and not below._unit_interval:
                 raise ValueError(
                     "A BernoulliRBM cannot follow a ReluRBM, whose activations leave [0, 1]; put it first."
                 )
         return self._placed(layers)
+
+    def _going_on(self) -> list[RBM]:
+        """The present layers, under the stack's present settings."""
+        wanted = self._new_layers()
+        if [(type(new), new.n_components) for new in wanted] != [(type(old), old.n_components) for old in self._layers]:
+            raise ValueError("n_components no longer describes the fitted layers; call fit.")
+        for old, new in zip(self._layers, wanted, strict=True):
+            old.set_params(**{name: getattr(new, name) for name in _INHERITED})
+        return self._placed(self._layers)
 
     def _train(
         self, X: Any, layers: list[RBM], weights: Any, validation: Any, checkpoints: Checkpoints | None, method: str
@@ -242,6 +261,7 @@ class DeepBeliefNetwork(ClassNamePrefixFeaturesOutMixin, TransformerMixin, stora
             source, held = open_source(X), None if validation is None else open_source(validation, "validation")
             fresh = not layers[0].__sklearn_is_fitted__()
             check_features(BaseEstimator() if fresh else self, X, source, reset=fresh)
+            check_same_columns(X, validation)
             widths = [source.width, *(layer.n_components for layer in layers)]
             needs = 7 * 4 * sum(a * b for a, b in zip(widths, widths[1:], strict=False))
             require_memory(device, {f"n_components ({widths[1:]})": needs})
@@ -249,6 +269,8 @@ class DeepBeliefNetwork(ClassNamePrefixFeaturesOutMixin, TransformerMixin, stora
         def adopt() -> None:
             """Only once the first layer has accepted the data, so that a refused fit leaves the old model."""
             if fresh and layers[0].__sklearn_is_fitted__():
+                if getattr(self, "_layers", layers) is not layers:
+                    self.__dict__.pop("preprocessing", None)  # it described the earlier data
                 self._layers = layers
                 check_features(self, X, first_source, reset=True)
 
@@ -274,7 +296,7 @@ class DeepBeliefNetwork(ClassNamePrefixFeaturesOutMixin, TransformerMixin, stora
     @staticmethod
     def _above(layer: RBM, source: Source, device: torch.device) -> Source:
         def activations(rows: Tensor) -> Tensor:
-            with full_precision(device):
+            with full_precision():
                 return layer._up(rows)
 
         return source.mapped(activations, layer.n_components, device)

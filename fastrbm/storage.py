@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import shutil
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,7 +66,7 @@ def describe(estimator: Any, tensors: dict[str, Tensor], prefix: str = "") -> di
     def setting(name: str, value: Any) -> Any:
         if isinstance(value, Saved):
             return {"estimator": describe(value, tensors, f"{prefix}{name}/")}
-        if isinstance(value, (list, tuple, np.ndarray)):
+        if isinstance(value, (list, tuple, range, np.ndarray)):
             return [setting(f"{name}.{index}", item) for index, item in enumerate(value)]
         if callable(value):
             points = _schedule_points(estimator)
@@ -144,6 +145,8 @@ def _write(estimator: Saved, path: str | os.PathLike[str]) -> None:
             file.write(safetensors.torch.save(tensors, metadata))
             file.flush()
             os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, temporary)
         os.replace(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)

@@ -26,6 +26,7 @@ from fastrbm_kernels.state import Parameters, UpdateRule, WeightedState
 
 Schedule = float | Callable[[float], float]
 _AUTO_SWEEPS, _AUTO_CHAINS = 5, 128
+_FEWEST_ROWS_TO_HOLD_OUT = 30
 # With averaging, the rate falls only to this share of its start: the chains need it to keep moving.
 FINAL_RATE = 0.5
 LIVE = "live."
@@ -109,19 +110,23 @@ class WeightedModel(RBM):
     def _auto_epochs(self, job: Job, steps_per_epoch: int) -> int:
         """More rows deserve more updates. Small models need the most, and can afford them."""
         weights = job.sources[0].width * self.n_components
-        steps = 15000 * (job.rows / 2000) ** 0.2 * min(2e4 / weights, 1) ** 0.3
-        return min(math.ceil(steps / steps_per_epoch), 1000)
+        steps = 15000 * (job.rows / 2000) ** 0.25 * min(2e4 / weights, 1) ** 0.3
+        return min(math.ceil(steps / steps_per_epoch), 1000 if job.rows >= _FEWEST_ROWS_TO_HOLD_OUT else 150)
 
     def _auto_held_fraction(self, rows: int, epochs: int) -> float:
         """A few passes cannot overfit, and a few rows cannot show it."""
-        return min(0.1, 2000 / rows) if epochs >= 10 and rows >= 30 else 0.0
+        return min(0.1, 2000 / rows) if epochs >= 10 and rows >= _FEWEST_ROWS_TO_HOLD_OUT else 0.0
 
-    def _auto_rate(self, batch_size: int) -> float:
-        """Lower for wide layers, whose units move together, and for noisy or slowly mixing statistics."""
-        rows = min(batch_size, len(self._tensors["chains"]), _AUTO_CHAINS)
+    def _auto_rate(self, course: Course) -> float:
+        """Lower for wide layers, whose units move together, and for noisy or slowly mixing statistics.
+
+        Higher for large data sets: it is small ones that make the sharp modes which trap chains.
+        """
+        plenty = min(max(course.batch_size * course.steps_per_epoch / 2000, 1) ** 0.125, 1.5)
+        rows = min(course.batch_size, len(self._tensors["chains"]), _AUTO_CHAINS)
         width, beta = self._tensors["weight"].shape[1], 1.0 if callable(self.beta) else self.beta
         noise, mixing = (rows / _AUTO_CHAINS) ** 0.5, (min(self._sweeps, _AUTO_SWEEPS) / _AUTO_SWEEPS * beta) ** 0.5
-        return 0.5 * min(24 / width, 1) ** 0.25 * noise * mixing * (1 if self.centered else 0.5)
+        return 0.5 * plenty * min(24 / width, 1) ** 0.25 * noise * mixing * (1 if self.centered else 0.5)
 
     def _start(self, job: Job, course: Course) -> tuple[dict[str, Tensor], dict[str, Any]]:
         visible, hidden, tensors = job.sources[0].width, self.n_components, dict[str, Tensor]()
@@ -140,7 +145,7 @@ class WeightedModel(RBM):
     def _take_up(self, job: Job, course: Course) -> None:
         parameters, tensors = self._parameters(), self._tensors
         tensors["data_mean"] = merged(tensors, "moments", job.summaries[0])[0].float()
-        if not math.isclose(self._signature(), self._facts.get("signature", -1), rel_tol=1e-12):
+        if self._signature() != self._facts.get("signature"):
             self._restart_from_kept()
         if "chains" not in tensors:
             tensors.update(self._fresh_state(parameters, tensors["data_mean"], course))
@@ -166,9 +171,9 @@ class WeightedModel(RBM):
         if callable(rate):
             rates = _tabulate("learning_rate", rate, fractions, "[0, inf)")
         elif isinstance(rate, str) and course.open_ended:  # with no end to decay towards, it falls with age
-            rates = self._auto_rate(course.batch_size) * (1 + steps / (4000 if self._averages else 200)) ** -0.5
+            rates = self._auto_rate(course) * (1 + steps / (4000 if self._averages else 200)) ** -0.5
         else:
-            start = self._auto_rate(course.batch_size) if isinstance(rate, str) else rate
+            start = self._auto_rate(course) if isinstance(rate, str) else rate
             rates = start * (1 - fractions * (1 - FINAL_RATE * self._averages))
         betas = _tabulate("beta", beta, fractions, "[0, 1]") if callable(beta) else np.full(len(steps), beta)
         return np.stack([rates, np.where(steps == 0, 1, betas)]).astype(np.float32)
@@ -192,7 +197,11 @@ class WeightedModel(RBM):
 
     def _signature(self) -> float:
         """Shows whether a user has edited the parameters since training left them."""
-        return sum(float(self._tensors[name].abs().sum(dtype=torch.float64)) for name in self._kept)
+        weight, visible_bias, hidden_bias = (self._tensors[name] for name in self._kept)
+        values = torch.cat(
+            [weight @ torch.arange(weight.shape[1]).to(weight).cos(), visible_bias, hidden_bias]
+        ).double()
+        return float(values @ torch.arange(len(values)).to(values).cos())
 
     def _export(self) -> None:
         self._facts["signature"] = self._signature()

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from kernel_support import DEVICE, GRIDS, ON_GPU, in_float64, on_device, plan_for, relative_error, strict_launches
+from kernel_support import DEVICE, GRIDS, in_float64, on_device, plan_for, relative_error, strict_launches
 
 from fastrbm_kernels import adaptive, launch, plan
 from fastrbm_kernels.reference import adaptive as reference
@@ -15,7 +15,7 @@ RULES = {
     "published": Rule("published", 1.25, 0.3),
 }
 # bf16 keeps 8 bits and the interpreter's fp16 11. The published rule's slopes jump where rounding flips a sign.
-LOW_PRECISION = 6e-2 if ON_GPU else 1.5e-2
+LOW_PRECISION = 1.5e-2
 
 
 def problem(rows, visible, hidden, rule, supervised=False):
@@ -27,7 +27,7 @@ def problem(rows, visible, hidden, rule, supervised=False):
     centred = float(rule.name != "published")
     parameters = [normal(visible, hidden, scale=(visible + hidden) ** -0.5), normal(visible), normal(hidden, scale=0.2)]
     velocities = [normal(*p.shape, scale=1e-4 * centred) for p in parameters]
-    means = [normal(visible, scale=0.2 * centred), normal(hidden, scale=0.2 * centred * (not supervised))]
+    means = [normal(visible, scale=0.2 * centred), normal(hidden, scale=0.2 * centred)]
     state = AdaptiveState(*parameters, *velocities, *means, 1 + normal(visible, scale=0.1))
     order = torch.randperm(rows + 3, generator=random)[:rows]
     return normal(rows + 3, visible) + 0.5, normal(rows + 3, hidden) if supervised else None, order, state

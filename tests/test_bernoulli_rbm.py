@@ -177,3 +177,29 @@ def test_saturated_units_and_constant_features_are_reported(split):
     messages = " ".join(str(warning.message) for warning in caught)
     assert "saturated" in messages and "constant" in messages and "worse than predicting the mean" in messages
     assert set(range(64, 94)) <= set(model.diagnostics_["constant_features"])
+
+
+def test_counts_as_weights_do_not_end_training_early():
+    states = bits_of(torch.arange(64), 6).numpy()
+    counts = np.rint(4000 / (1 + np.random.default_rng(0).permutation(64)) ** 1.5)
+    counted, every = (
+        BernoulliRBM(8, validation_fraction=f, random_state=0).fit(states, sample_weight=counts) for f in ("auto", 0)
+    )
+    assert counted.score(states, sample_weight=counts) > every.score(states, sample_weight=counts) - 0.1
+
+
+def test_a_handful_of_rows_beats_independent_pixels(split):
+    rates = (split[0][:25].sum(0) + 0.5) / 26
+    model = BernoulliRBM(16, random_state=0).fit(split[0][:25])
+    assert model.score(split[1]) > np.log(np.where(split[1], rates, 1 - rates)).sum(1).mean()
+
+
+def test_reordered_and_pruned_units_stay_so(split):
+    model = BernoulliRBM(6, n_iter=30, random_state=0).fit(split[0])
+    for units in (slice(None, None, -1), slice(3)):
+        model.components_, model.intercept_hidden_ = edited = model.components_[units], model.intercept_hidden_[units]
+        model.set_params(n_components=len(edited[1])).partial_fit(split[0])
+        assert np.corrcoef(model.components_.ravel(), edited[0].ravel())[0, 1] > 0.95
+    model.components_ = model.components_.T
+    with pytest.raises(ValueError, match="components_ must be"):
+        model.sample()

@@ -50,6 +50,8 @@ def test_preprocessing_is_stored_and_applied_again(run, table):
     assert run("score model digits.csv --json")["score"] == pytest.approx(expected.score(pixels), rel=1e-4)
     assert run("info model --json")["dropped"] == ["label"]
     assert run("transform model digits.csv").splitlines()[0].startswith("hidden_0,hidden_1")
+    assert "other preprocessing" in run(f"{train} --resume --drop label --scale 3", 1)
+    assert load("model").fit(pixels[:, :9]).preprocessing is None
     assert "deterministic" in run("sample model", 1)
 
 

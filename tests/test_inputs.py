@@ -58,7 +58,7 @@ KINDS = {
     "hdf5 images": lambda folder: in_hdf5(folder, BITS.reshape(-1, 3, 4)),
     "dataset": lambda folder: TensorDataset(torch.tensor(BITS).view(-1, 1, 3, 4), torch.arange(101)),
     "iterable dataset": lambda folder: Rows(),
-    "loader": lambda folder: DataLoader(TensorDataset(torch.tensor(BITS)), batch_size=7),
+    "loader": lambda folder: DataLoader(TensorDataset(torch.tensor(BITS)), batch_size=7, shuffle=True),
 }
 
 
@@ -249,3 +249,16 @@ def test_streaming_gives_the_model_of_resident_data(kind, tmp_path, monkeypatch)
 def test_bytes_stay_bytes_on_the_device(tmp_path):
     device = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
     assert feed.make_resident(open_source(on_disk(tmp_path, BITS.astype(np.uint8))), device).tensor.dtype == torch.uint8
+
+
+def test_training_is_unmoved_by_the_callers_modes():
+    expected, model = (ReluRBM(5, n_iter=1, random_state=0) for _ in range(2))
+    with torch.inference_mode(), torch.autocast("cuda" if torch.cuda.is_available() else "cpu"):
+        model.fit(BITS)
+    np.testing.assert_array_equal(model.partial_fit(BITS).components_, expected.fit(BITS).partial_fit(BITS).components_)
+
+
+def test_validation_columns_must_match():
+    frame = pd.DataFrame(BITS).add_prefix("c")
+    with pytest.raises(ValueError, match="another order"):
+        ReluRBM(3).fit(frame, validation=frame.iloc[:, ::-1])

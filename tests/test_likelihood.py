@@ -89,7 +89,7 @@ def test_annealing_is_the_default_past_25_units():
 
 def test_disagreeing_directions_are_reported(trained):
     with pytest.warns(LikelihoodWarning, match="disagree"):
-        assert not trained.log_partition("annealed", n_steps=2, random_state=0).directions_agree
+        assert not trained.log_partition("annealed", n_steps=2, n_chains=128, random_state=0).directions_agree
 
 
 def test_a_cached_log_z_never_outlives_the_parameters():

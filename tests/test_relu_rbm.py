@@ -2,7 +2,6 @@ import warnings
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -148,11 +147,11 @@ def supervised_problem(rows=400):
 def test_theorem_one_fits_a_sample_in_one_step():
     random = np.random.default_rng(0)
     x, target = random.random((1, 9)), random.random((1, 5))
-    layer = ReluLayer.from_parameters(random.random((9, 5)), np.zeros(9), np.zeros(5), rule="published")
+    layer = ReluLayer.from_parameters(
+        random.random((9, 5)), np.zeros(9), np.zeros(5), rule="published", precision="highest"
+    )
     np.testing.assert_allclose(layer.partial_fit(x, target).predict(x), target, atol=1e-5)
-    assert layer.history_["step_size"] == [
-        pytest.approx(1 / (1 + np.sum(x**2)), rel=2e-2 if torch.cuda.is_available() else 1e-5)
-    ]
+    assert layer.history_["step_size"] == [pytest.approx(1 / (1 + np.sum(x**2)), rel=1e-5)]
 
 
 def test_the_theorem_diverges_on_noisy_targets_and_the_default_does_not():
@@ -171,8 +170,27 @@ def test_the_theorem_diverges_on_noisy_targets_and_the_default_does_not():
 def test_the_default_layer_fits(kind, batch_size):
     inputs, targets = supervised_problem()
     if kind in ("signed", "negative"):
-        targets = inputs[:, :4] - 50 * (kind == "negative")
+        targets = inputs[:, :4] - 2000 * (kind == "negative")
     if kind == "mixed units":
         inputs, targets = (inputs + 3) * np.logspace(-6, 6, 10), targets * 1e5
     layer = ReluLayer(batch_size=batch_size, n_iter=20 if batch_size == 16 else 150, random_state=0)
     assert layer.fit(inputs, targets).score(inputs, targets) > 0.99
+
+
+def test_signed_targets_are_noticed_in_any_column_or_chunk():
+    inputs = supervised_problem()[0]
+    y = inputs.sum(1)
+    for targets in (np.c_[y + 100, inputs[:, 0]], y + 3):
+        assert ReluLayer(n_iter=20, random_state=0).fit(inputs, targets).score(inputs, targets) > 0.99
+    stream = ReluLayer(random_state=0).partial_fit(inputs[y > 0], y[y > 0])
+    for _ in range(10):
+        stream.partial_fit(inputs, y)
+    assert stream.score(inputs, y) > 0.99
+
+
+def test_a_row_of_no_weight_has_no_effect(digits):
+    weights, wild = np.arange(200) > 0, np.vstack([np.full(64, -1e9), digits[1:200]])
+    first, second = (
+        ReluRBM(8, n_iter=2, random_state=0).fit(rows, sample_weight=weights) for rows in (digits[:200], wild)
+    )
+    np.testing.assert_array_equal(first.components_, second.components_)

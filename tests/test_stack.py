@@ -69,3 +69,13 @@ def test_only_a_bernoulli_stack_has_samples(stack, binary_digits):
     assert np.abs(model.sample(2000).mean(0) - binary_digits.mean(0)).max() < 0.12
     with pytest.raises(ValueError, match="deterministic"):
         stack.sample()
+
+
+def test_a_stream_may_begin_with_a_blank_chunk(digits, tmp_path):
+    model = DeepBeliefNetwork(range(24, 8, -8), random_state=0).partial_fit(np.zeros((8, 64)))
+    for _ in range(10):
+        model.partial_fit(digits)
+    model.save(tmp_path / "model")
+    assert -model.score(digits) < 0.3 * digits.var(0).mean()
+    with pytest.raises(ValueError, match="no longer describes"):
+        model.set_params(n_components=[3]).partial_fit(digits)

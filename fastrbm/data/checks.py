@@ -57,7 +57,7 @@ def check_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
     weights = column.gathered(torch.device("cpu"), torch.float64).numpy()[:, 0]
     if not np.isfinite(weights).all() or weights.min() < 0 or not weights.any():
         raise ValueError("sample_weight must be finite and not negative, with at least one weight above zero.")
-    return weights
+    return weights if 1e-100 < weights.max() < 1e100 else weights / weights.max()  # their squares must stay finite
 
 
 def open_column(values: Any, name: str) -> Source:
@@ -75,7 +75,8 @@ class Scan:
     def __init__(
         self, source: Source, device: torch.device, weights: np.ndarray | None, name: str, unit_interval: bool = False
     ) -> None:
-        self.rows, self.origin = source.rows, source.read(slice(0, 1))[0].to(device).float().double()
+        first = 0 if weights is None else int(np.argmax(weights > 0))
+        self.rows, self.origin = source.rows, source.read(slice(first, first + 1))[0].to(device).float().double()
         self.total, self.squares = torch.zeros_like(self.origin), torch.zeros_like(self.origin)
         self.low, self.high = self.origin.float(), self.origin.float()
         self.weight = float(source.rows if weights is None else weights.sum())
@@ -84,9 +85,11 @@ class Scan:
         for rows, chunk in source.chunks(device):
             check_values(chunk, rows.start, name, unit_interval)
             values = chunk.float()
+            weight = self.origin.new_ones(len(chunk)) if weights is None else torch.tensor(weights[rows], device=device)
+            if weights is not None:  # a row of no weight must not even set the range
+                values = torch.where(weight[:, None] > 0, values, self.origin.float())
             self.low, self.high = self.low.minimum(values.amin(0)), self.high.maximum(values.amax(0))
             centred = values.double().sub_(self.origin)
-            weight = centred.new_ones(len(chunk)) if weights is None else torch.tensor(weights[rows], device=device)
             place = torch.arange(rows.start, rows.stop, dtype=torch.float64, device=device).cos_()
             check += (centred @ columns) @ (place * weight)
             self.total += weight @ centred

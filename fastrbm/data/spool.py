@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 from fastrbm.errors import TooLargeError
 
@@ -15,10 +15,23 @@ MEMORY_BYTES = 2**26
 _SPARE_DISK_BYTES = 2**28
 
 
+def _in_order(data: Iterable[Any] | Dataset) -> Iterable[Any]:
+    """A loader's own shuffle is left out: it would defeat the seed and resuming, and training shuffles anyway."""
+    if isinstance(data, Dataset):
+        return DataLoader(data, batch_size=256, generator=torch.Generator())
+    if isinstance(data, DataLoader) and type(data.sampler) is RandomSampler:
+        whole = not data.sampler.replacement and len(data.sampler) == len(data.sampler.data_source)
+        if whole:
+            names = ("batch_size", "collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context")
+            return DataLoader(
+                data.dataset, generator=torch.Generator(), **{name: getattr(data, name) for name in names}
+            )
+    return data
+
+
 def _batches(data: Iterable[Any] | Dataset) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
     single_rows = isinstance(data, DataLoader) and data.batch_sampler is None and data.batch_size is None
-    loader = DataLoader(data, batch_size=256, generator=torch.Generator()) if isinstance(data, Dataset) else data
-    for batch in loader:
+    for batch in _in_order(data):
         if isinstance(batch, Mapping):
             raise ValueError("The data set yields dictionaries; make it yield features, or (features, label) pairs.")
         features, *rest = batch if isinstance(batch, (tuple, list)) else (batch,)

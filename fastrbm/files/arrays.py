@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 import h5py
-import idx2numpy
 import numpy as np
 import scipy.io
 from scipy import sparse
@@ -82,7 +81,12 @@ def read_hdf5(path: str, source: str | IO[bytes], variable: str | None, like: Ma
 
 
 def read_idx(path: str, stream: IO[bytes]) -> Table:
-    return _table(path, idx2numpy.convert_from_file(stream))
+    import idx2numpy
+
+    try:
+        return _table(path, idx2numpy.convert_from_file(stream))
+    except idx2numpy.FormatError as error:
+        raise EOFError(error) from None  # reported as a damaged file, as for the other formats
 
 
 def read_libsvm(path: str, stream: IO[bytes], width: int | None, like: Mapping[str, Any]) -> Table:

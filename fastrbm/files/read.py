@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from typing import IO, Any, cast
 
 import h5py
-from idx2numpy import FormatError
 from scipy.io.matlab import MatReadError
 
 from . import arrays
@@ -17,7 +16,7 @@ from .table import Table
 from .text import read_text
 
 START_BYTES = 1 << 16
-DAMAGE = (EOFError, OSError, FormatError, MatReadError, zipfile.BadZipFile, zlib.error)
+DAMAGE = (EOFError, OSError, MatReadError, zipfile.BadZipFile, zlib.error)
 
 
 def read_table(

@@ -41,22 +41,26 @@ class Job:
     def _shard(self) -> int:
         return self.ranks.rank if len(self.shards) > 1 else 0
 
-    def _held(self, course: Course) -> np.ndarray:
-        rows = self.sources[0].rows
-        count = round(course.held_fraction * rows)
+    def _held(self, course: Course) -> np.ndarray | None:
+        """The weight of each row that is held out.
+
+        A heavy row stands for many, and gives up only its share of them: without it, its pattern would be unlearnt.
+        """
+        rows, random = self.sources[0].rows, np.random.default_rng((course.seed, HOLD_OUT, self._shard))
+        count = min(round(course.held_fraction * rows), rows // 2)
         if not count:
-            return np.empty(0, np.int64)
-        usable = np.arange(rows) if self.weights is None else np.flatnonzero(self.weights)
-        random = np.random.default_rng((course.seed, HOLD_OUT, self._shard))
-        return random.choice(usable, min(count, len(usable) // 2), replace=False)
+            return None
+        if self.weights is None:
+            return np.bincount(random.choice(rows, count, replace=False), minlength=rows).astype(float)
+        positive = self.weights[self.weights > 0]
+        unit = positive.min() if np.allclose(positive / positive.min() % 1, 0) else np.median(positive)
+        copies = np.rint(self.weights / unit).clip(1, 2**40).astype(np.int64)
+        held = self.weights * (random.binomial(copies, course.held_fraction) / copies)
+        return held if held.any() and (held < self.weights).any() else None
 
     def _weights_without_held(self, course: Course) -> np.ndarray | None:
         held = self._held(course)
-        if not len(held):
-            return self.weights
-        weights = np.ones(self.sources[0].rows) if self.weights is None else self.weights.copy()
-        weights[held] = 0
-        return weights
+        return self.weights if held is None else (1.0 if self.weights is None else self.weights) - held
 
     def feed(self, course: Course) -> Feed:
         """Also fixes the course's steps an epoch."""
@@ -71,19 +75,17 @@ class Job:
         weights = self._weights_without_held(course) if course.holding else self.weights
         return Feed(self.sources, batching, self.device, key, weights, share)
 
-    def _sample(
-        self, sources: list[Source], among: np.ndarray | None, weights: np.ndarray | None, most: int, seed: int
-    ) -> list[Tensor]:
+    def _sample(self, sources: list[Source], weights: np.ndarray | None, most: int, seed: int) -> list[Tensor]:
         """The same rows on every rank, in random order."""
         random = np.random.default_rng((seed, PROBE, self._shard))
-        available = sources[0].rows if among is None else len(among)
-        most = max(min(most, PROBE_VALUES // max(source.width for source in sources)), 16) // len(self.shards)
-        count = min(available, max(most, 1))
-        if weights is None or not count:
-            rows = random.choice(available, count, replace=False)
+        most = max(max(min(most, PROBE_VALUES // max(source.width for source in sources)), 16) // len(self.shards), 1)
+        if weights is None:
+            rows = random.choice(sources[0].rows, min(sources[0].rows, most), replace=False)
+        elif len(np.unique(weights[weights > 0])) <= 1:
+            rows = random.permutation(np.flatnonzero(weights))[:most]
         else:
-            rows = random.choice(available, count, p=weights / weights.sum())
-        ascending, places = np.unique(rows if among is None else among[rows], return_inverse=True)
+            rows = random.choice(len(weights), most, p=weights / weights.sum())
+        ascending, places = np.unique(rows, return_inverse=True)
         sample = [source.read(ascending)[torch.from_numpy(places)].to(self.device, torch.float32) for source in sources]
         if len(self.shards) > 1:
             parts = self.ranks.gather([tensor.cpu() for tensor in sample])
@@ -94,9 +96,7 @@ class Job:
         """A fixed sample of the rows in training."""
         if "probe" not in self._samples:
             weights = self._weights_without_held(course)
-            among = None if weights is None else np.flatnonzero(weights)
-            chances = None if self.weights is None else self.weights[among]
-            self._samples["probe"] = self._sample(self.sources, among, chances, PROBE_ROWS, course.seed)
+            self._samples["probe"] = self._sample(self.sources, weights, PROBE_ROWS, course.seed)
         return self._samples["probe"]
 
     def validation_rows(self, course: Course) -> list[Tensor] | None:
@@ -106,8 +106,7 @@ class Job:
         if "validation" not in self._samples:
             most = min(max(self.rows // 16, 512), VALIDATION_ROWS)
             held = None if self.validation else self._held(course)
-            chances = None if held is None or self.weights is None else self.weights[held]
-            self._samples["validation"] = self._sample(
-                self.validation or self.sources, held, chances, most, course.seed
-            )
+            if held is None and not self.validation:
+                held = np.zeros(self.sources[0].rows)
+            self._samples["validation"] = self._sample(self.validation or self.sources, held, most, course.seed)
         return self._samples["validation"] if len(self._samples["validation"][0]) else None

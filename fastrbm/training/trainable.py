@@ -18,7 +18,7 @@ from fastrbm.data.feed import Segment, make_resident
 from fastrbm.data.sources import Source, open_source
 from fastrbm.devices import require_memory, resolve_device
 from fastrbm.errors import TrainingWarning, check_choice, check_count, check_number, is_auto
-from fastrbm.model import Model, check_features
+from fastrbm.model import Model, check_features, check_same_columns
 from fastrbm.ops import PRECISIONS
 from fastrbm.ops.checks import MOST_UNITS
 from fastrbm.storage import check_writable
@@ -83,11 +83,13 @@ class Trainable(Model):
         """
         return self._fit(X, y, sample_weight, validation, checkpoints_for(self.save, checkpoint, checkpoint_seconds))
 
+    @full_precision()
     def _fit(self, X: Any, y: Any, sample_weight: Any, validation: Any, checkpoints: Checkpoints | None) -> Self:
         job = self._job(X, y, sample_weight, validation, fresh=True)
         course = self._begin(X, job)
         return self._run(job, course, checkpoints)
 
+    @full_precision()
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """One shuffled pass over X, going on from where the model stands."""
         fresh = not self.__sklearn_is_fitted__()
@@ -117,11 +119,16 @@ class Trainable(Model):
         """Finishes an interrupted fit, given the same data. The result is that of an unbroken run, bit for bit."""
         return self._resume(X, y, sample_weight, validation, checkpoints_for(self.save, checkpoint, checkpoint_seconds))
 
+    @full_precision()
     def _resume(self, X: Any, y: Any, sample_weight: Any, validation: Any, checkpoints: Checkpoints | None) -> Self:
         self._parameters()
         course = self._course
         if course is None or course.open_ended:
             raise ValueError("This model has no interrupted fit to resume; use fit or partial_fit.")
+        if not is_auto(self.n_iter) and self.n_iter != course.epochs:
+            raise ValueError(
+                f"The fit was planned for {course.epochs} epochs; resume cannot change n_iter. Use partial_fit."
+            )
         job = self._job(X, y, sample_weight, validation, fresh=False)
         if not same_data(job.fingerprint, course.fingerprint):
             raise ValueError(
@@ -132,8 +139,7 @@ class Trainable(Model):
 
     def _run(self, job: Job, course: Course, checkpoints: Checkpoints | None) -> Self:
         Loop(self, job, course, checkpoints).run()
-        with full_precision(job.device):
-            self._diagnose(job, course)
+        self._diagnose(job, course)
         return self
 
     def _check_settings(self) -> None:
@@ -166,7 +172,11 @@ class Trainable(Model):
             else:
                 check_features(self, X, sources[0])
                 if widths[1] != self._parameters().weight.shape[1]:
-                    raise ValueError(f"The model was fitted with another n_components than {widths[1]}; call fit.")
+                    raise ValueError(
+                        f"The model's hidden units are not n_components={widths[1]}; set it to match, or call fit."
+                    )
+            if held:
+                check_same_columns(X, validation[0] if isinstance(validation, tuple) else validation)
             if held and [s.width for s in held] != [s.width for s in sources]:
                 raise ValueError(f"validation has {held[0].width} features, but X has {widths[0]}; they must match.")
             if max(widths) > MOST_UNITS:
@@ -206,6 +216,8 @@ class Trainable(Model):
 
     def _begin(self, X: Any, job: Job, stream: bool = False) -> Course:
         course = self._plan(job, stream)
+        if self.__sklearn_is_fitted__():
+            self.__dict__.pop("preprocessing", None)  # it described the earlier data
         self._tensors, self._facts = self._start(job, course)
         self._course = course
         self._export()
@@ -227,7 +239,7 @@ class Trainable(Model):
         if len(constant) < visible and self._worse_than_mean(job, probe):
             findings.append(f"The model ended worse than predicting the mean. {self._divergence_cure}")
         for finding in findings:
-            warnings.warn(finding, TrainingWarning, stacklevel=5)
+            warnings.warn(finding, TrainingWarning, stacklevel=6)
 
     def _open(self, X: Any, y: Any) -> list[Source]:
         return [open_source(X)]

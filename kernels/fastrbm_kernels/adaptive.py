@@ -114,9 +114,22 @@ def _gather_batch(
     S: tl.constexpr,
 ) -> None:
     start, rows = bounds
-    gather(data, data_rows, order + start, rows, s.scale, s.visible_mean, low + op.x0, S.visible, S.padded_visible)
+    gather(
+        data, data_rows, order + start, rows, s.scale, s.visible_mean, low + op.x0, S.visible, S.padded_visible, True
+    )
     if targets is not None:
-        gather(targets, data_rows, order + start, rows, target_scale, None, low + op.y0, S.hidden, S.padded_hidden)
+        gather(
+            targets,
+            data_rows,
+            order + start,
+            rows,
+            target_scale,
+            s.hidden_mean,
+            low + op.y0,
+            S.hidden,
+            S.padded_hidden,
+            False,
+        )
 
 
 @triton.jit

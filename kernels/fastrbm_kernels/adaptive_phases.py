@@ -74,15 +74,15 @@ def gather(
     batch: tl.tensor,
     UNITS: tl.constexpr,
     WIDTH: tl.constexpr,
+    PER_COLUMN: tl.constexpr,
 ) -> None:
+    """Scales and centres in fp32, so that rounding to the operands' type costs an offset no digits."""
     tiles = tile_count(rows, WIDTH, STRIP_ROWS, RUN)
     for tile in tl.range(from_the_end(), tiles, tl.num_programs(0), disable_licm=True):
         row, col = tile_corner(tile, WIDTH, STRIP_ROWS, RUN)
         values = gather_tile(data, data_rows, UNITS, order, rows, row, col, STRIP_ROWS, RUN)
-        if mean is None:
-            values *= scale
-        else:
-            values = values * load_run(scale, UNITS, col, RUN)[None, :] - load_run(mean, UNITS, col, RUN)[None, :]
+        values *= load_run(scale, UNITS, col, RUN)[None, :] if PER_COLUMN else scale
+        values -= load_run(mean, UNITS, col, RUN)[None, :]
         store_tile(batch, rows, WIDTH, row, col, values)
 
 

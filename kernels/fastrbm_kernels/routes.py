@@ -106,7 +106,7 @@ def adaptive_steps(
     weight, rows = state.weight, -(-order.shape[0] // cooldown.shape[0])
     route = route_for(weight.device, weight.dtype)
     if route == "reference":
-        with full_precision(weight.device):
+        with full_precision():
             return adaptive.adaptive_steps(data, targets, order, cooldown, state, rule, all_reduce)
     with _on(weight.device):
         per_sample = order.shape[0] == cooldown.shape[0] and targets is None and all_reduce is None
@@ -123,7 +123,7 @@ def adaptive_steps(
 def adaptive_passes(data: Tensor, state: AdaptiveState, rule: Rule, highest: bool) -> Passes:
     weight = state.weight
     if route_for(weight.device, weight.dtype) == "reference":
-        with full_precision(weight.device):
+        with full_precision():
             return adaptive.adaptive_passes(data, state, rule)
     with _on(weight.device):
         return _module("adaptive").adaptive_passes(data, state, rule, highest, _plan(data.shape[0], weight, highest))
@@ -144,7 +144,7 @@ def gibbs_sweeps(
     arguments = (visible, hidden, parameters, rng, sweeps, tempering, clamped, first_chain)
     route = route_for(weight.device, weight.dtype)
     if route == "reference":
-        with full_precision(weight.device):
+        with full_precision():
             return gibbs.gibbs_sweeps(*arguments, _stream_type(weight.device))
     with _on(weight.device):
         plain = route == "cuda" and tempering is None and clamped is None
@@ -173,7 +173,7 @@ def weighted_updates(
     weight, chains = state.weight, state.chains.shape[0]
     route = route_for(weight.device, weight.dtype)
     if route == "reference":
-        with full_precision(weight.device):
+        with full_precision():
             stream_type = _stream_type(weight.device)
             return weighted.weighted_updates(
                 data, order, rates, betas, state, rule, first_chain, all_reduce, stream_type

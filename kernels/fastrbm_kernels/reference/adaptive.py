@@ -52,7 +52,7 @@ def _layers(x: Tensor, targets: Tensor | None, s: AdaptiveState, rule: Rule) -> 
     """The layer that goes up, then for an RBM the one that goes down."""
     x = x.to(s.weight.dtype) * s.scale - s.visible_mean
     if targets is not None:
-        targets = targets.to(x.dtype) * rule.target_scale
+        targets = targets.to(x.dtype) * rule.target_scale - s.hidden_mean
         return [_layer(x, s.weight, s.hidden_bias, s.hidden_mean, targets, rule.output_slopes)]
     y = activate(torch.addmm(s.hidden_bias, x, s.weight), rule.slopes) - s.hidden_mean
     down = _layer(y, s.weight.T, s.visible_bias, s.visible_mean, x, rule.output_slopes)

@@ -8,16 +8,20 @@ import torch
 
 
 @contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
+def full_precision() -> Iterator[None]:
     backends: Any = torch.backends
-    products = backends.cuda.matmul if device.type == "cuda" else backends.mkldnn.matmul
-    before = products.fp32_precision
-    lowered = before in ("tf32", "bf16")
-    if lowered:
+    settings = [(products, products.fp32_precision) for products in (backends.cuda.matmul, backends.mkldnn.matmul)]
+    lowered = [(products, before) for products, before in settings if before in ("tf32", "bf16")]
+    casting = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+    for products, _ in lowered:
         products.fp32_precision = "ieee"
+    for kind in casting:
+        torch.set_autocast_enabled(kind, False)
     try:
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with torch.no_grad():
             yield
     finally:
-        if lowered:
+        for products, before in lowered:
             products.fp32_precision = before
+        for kind in casting:
+            torch.set_autocast_enabled(kind, True)
