@@ -123,7 +123,7 @@ class AdaptiveModel(Trainable):
 
     def _worse_than_mean(self, job: Job, probe: list[Tensor]) -> bool:
         of_the_mean = (probe[-1] - job.summaries[-1].mean).square().mean()
-        return not -self._quick_score(probe, job.rows) <= 1.02 * float(of_the_mean)
+        return not -float(self._row_scores(probe, job.rows).mean()) <= 1.02 * float(of_the_mean)
 
     @abstractmethod
     def _wants_linear_output(self, job: Job, course: Course) -> bool: ...

@@ -96,9 +96,10 @@ class BernoulliRBM(WeightedModel):
         return like(X, self._over_visible(self._free_energy, X))
 
     def score_samples(self, X: Any) -> Any:
-        """Each row's pseudo-likelihood: exact up to 32 features, and beyond that estimated from 32 of them."""
+        """Each row's pseudo-likelihood: exact up to 32 features, and beyond that estimated from 8 of them."""
+        units = 32 if len(self._parameters().weight) <= 32 else 8
         return like(
-            X, self._over_visible(lambda rows: likelihood.pseudo_likelihood(rows, self._parameters(rows), 32), X)
+            X, self._over_visible(lambda rows: likelihood.pseudo_likelihood(rows, self._parameters(rows), units), X)
         )
 
     def log_likelihood(self, X: Any) -> Any:

@@ -158,8 +158,8 @@ class ReluLayer(MultiOutputMixin, RegressorMixin, AdaptiveModel):
         bias = s.hidden_bias - (s.weight * s.visible_mean[:, None]).sum(0)
         return Parameters(s.weight * s.scale[:, None] * output_spread, s.visible_bias, bias * output_spread)
 
-    def _quick_score(self, rows: list[Tensor], training_rows: int) -> float:
-        return -float((self._outputs(rows[0]) - rows[1]).double().square().mean())
+    def _row_scores(self, rows: list[Tensor], training_rows: int) -> Tensor:
+        return -(self._outputs(rows[0]) - rows[1]).double().square().mean(1)
 
     def _idle_units(self, rows: Tensor) -> list[int]:
         return []

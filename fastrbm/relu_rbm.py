@@ -141,8 +141,8 @@ class ReluRBM(RBM, AdaptiveModel):
         second_step = {"visible_step_size": float(log_means[2])} if self._fitted_rule.name == "published" else {}
         return {**super()._epoch_figures(log_means), **second_step}
 
-    def _quick_score(self, rows: list[Tensor], training_rows: int) -> float:
-        return -float(self._squared_errors(rows[0]).mean())
+    def _row_scores(self, rows: list[Tensor], training_rows: int) -> Tensor:
+        return -self._squared_errors(rows[0])
 
     def _idle_units(self, rows: Tensor) -> list[int]:
         """Dead: on the negative side for every row. A few rows cannot tell."""

@@ -272,23 +272,24 @@ class WeightedModel(RBM):
     def _epoch_figures(self, log_means: np.ndarray) -> dict[str, float]:
         return {"step_size": float(log_means[0])}
 
-    def _figures(self, job: Job, course: Course) -> dict[str, float]:
-        rows = job.probe(course)[0][: min(max(job.rows // 16, 256), 1024)]
-        return {
-            "error": float(self._squared_errors(rows).mean()),
-            "pseudo_likelihood": self._quick_score([rows], job.rows),
-        }
+    def _figures(self, job: Job, course: Course, training_score: float | None) -> dict[str, float]:
+        rows = self._scored_rows(job, course)
+        score = float(self._row_scores(rows, job.rows).mean()) if training_score is None else training_score
+        return {"error": float(self._squared_errors(rows[0]).mean()), "pseudo_likelihood": score}
 
     @staticmethod
     def _binarised(rows: Tensor) -> Tensor:
         """Values between 0 and 1 are probabilities. An evenly spread, fixed sequence draws from them."""
-        golden = torch.arange(rows.numel(), device=rows.device).view(rows.shape) * 40503 % 65521
-        return (rows * 65521 > golden + 0.5).float()
+        down, across = (
+            torch.arange(count, device=rows.device) * step % 1
+            for count, step in zip(rows.shape, (0.618034, 0.754878), strict=True)
+        )
+        return (down[:, None] + across).frac_().lt_(rows)
 
-    def _quick_score(self, rows: list[Tensor], training_rows: int) -> float:
+    def _row_scores(self, rows: list[Tensor], training_rows: int) -> Tensor:
         flips = min(max(training_rows // 4, 2**18 // self.n_components, 2048), 16384)  # each costs a pass over H
         units = max(flips // len(rows[0]), 1)
-        return float(pseudo_likelihood(self._binarised(rows[0]), self._parameters(rows[0]), units).mean())
+        return pseudo_likelihood(self._binarised(rows[0]), self._parameters(rows[0]), units)
 
     def _idle_units(self, rows: Tensor) -> list[int]:
         """Saturated: on for every row, or off for every row."""
@@ -296,7 +297,7 @@ class WeightedModel(RBM):
         return ((low > 0.99) | (high < 0.01)).nonzero()[:, 0].tolist() if len(rows) >= 16 else []
 
     def _worse_than_mean(self, job: Job, probe: list[Tensor]) -> bool:
-        visible, (weight, _, hidden_bias) = self._binarised(probe[0]), self._parameters()
+        visible, (weight, _, hidden_bias) = self._binarised(probe[0][:256]), self._parameters()
         independent = Parameters(torch.zeros_like(weight[:, :1]), base_bias(self._tensors["moments"]), hidden_bias[:1])
         score, of_the_mean = (float(pseudo_likelihood(visible, p, 8).mean()) for p in (self._parameters(), independent))
         return not score >= 1.02 * of_the_mean

@@ -29,8 +29,7 @@ class Course:
     holding: bool = False  # whether that fraction is still out of the training
     held_rows_return: bool = False
     next_check: int = 0  # in steps
-    measured: dict[str, float] = field(default_factory=dict)
-    best: dict[str, float] = field(default_factory=dict)  # epoch, fraction, validation and training score
+    best: dict[str, float] = field(default_factory=dict)  # its epoch, fraction and validation score
     worse_checks: int = 0
     # After overfitting, the schedules run from this fraction at this epoch to their end.
     hurry_epoch: int = 0

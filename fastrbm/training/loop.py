@@ -98,14 +98,14 @@ class Loop:
             course.log_sums = (part.sum(0) + (course.log_sums or 0)).tolist()
             course.step, course.steps_done = course.step + len(part), course.steps_done + len(part)
             if course.step == course.steps_per_epoch:
-                checked = due and not len(log)
-                if checked:
-                    model._export()
-                    monitor.measure(model, self.job, course)
                 means = model._epoch_figures(np.array(course.log_sums) / course.step)
-                course.record({**means, **course.measured} if checked else means)
-                if checked:
-                    monitor.review(model, course)
+                if due and not len(log):
+                    model._export()
+                    latest = monitor.check(model, self.job, course)
+                    course.record(means | latest.figures)
+                    monitor.act_on(latest, model, course)
+                else:
+                    course.record(means)
         self._remember()
 
     def _show(self, bar: tqdm) -> None:

@@ -265,7 +265,10 @@ class Trainable(Model):
     def _export(self) -> None:
         """Brings the plain parameters up to date with the training state."""
 
-    def _figures(self, job: Job, course: Course) -> dict[str, float]:
+    def _scored_rows(self, job: Job, course: Course) -> list[Tensor]:
+        return [rows[: max(job.rows // 32, 256)] for rows in job.probe(course)]
+
+    def _figures(self, job: Job, course: Course, training_score: float | None) -> dict[str, float]:
         """History that the steps do not log themselves."""
         return {}
 
@@ -300,8 +303,8 @@ class Trainable(Model):
     def _epoch_figures(self, log_means: np.ndarray) -> dict[str, float]: ...
 
     @abstractmethod
-    def _quick_score(self, rows: list[Tensor], training_rows: int) -> float:
-        """Higher is better."""
+    def _row_scores(self, rows: list[Tensor], training_rows: int) -> Tensor:
+        """Quick, and higher is better."""
 
     @abstractmethod
     def _idle_units(self, rows: Tensor) -> list[int]: ...
