@@ -110,7 +110,7 @@ class WeightedModel(RBM):
     def _auto_epochs(self, job: Job, steps_per_epoch: int) -> int:
         """More rows deserve more updates. Small models need the most, and can afford them."""
         weights = job.sources[0].width * self.n_components
-        steps = 15000 * (job.rows / 2000) ** 0.25 * min(2e4 / weights, 1) ** 0.3
+        steps = 15000 * (min(job.rows, 100_000) / 2000) ** 0.25 * min(2e4 / weights, 1) ** 0.3
         return min(math.ceil(steps / steps_per_epoch), 1000 if job.rows >= _FEWEST_ROWS_TO_HOLD_OUT else 150)
 
     def _auto_held_fraction(self, rows: int, epochs: int) -> float:
