@@ -130,7 +130,9 @@ class WeightedModel(RBM):
 
     def _start(self, job: Job, course: Course) -> tuple[dict[str, Tensor], dict[str, Any]]:
         visible, hidden, tensors = job.sources[0].width, self.n_components, dict[str, Tensor]()
-        weight = random_weight(visible, hidden, min(0.1, 1 / (visible**0.5 + hidden**0.5)), course.seed, job.device)
+        # A few units that start alike all chase the data's first principal component, so they start further apart.
+        deviation = min(max(1 / (visible**0.5 + hidden**0.5), 3 / hidden), 4 / visible**0.5, 0.15)
+        weight = random_weight(visible, hidden, deviation, course.seed, job.device)
         mean = merged(tensors, "moments", job.summaries[0])[0].float()
         # Offsets that leave the visible units at their base rates and the hidden ones at a half.
         biases = base_bias(tensors["moments"]) - weight.sum(1) / 2, -(weight * mean[:, None]).sum(0)

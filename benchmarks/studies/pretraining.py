@@ -75,7 +75,7 @@ def compare(
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--autoencoder-epochs", type=int, default=11)
+    parser.add_argument("--autoencoder-epochs", type=int, default=9)
     study = Study("pretraining", __doc__, parser)
     arrays = study.grey_mnist()
 
@@ -88,7 +88,7 @@ if __name__ == "__main__":
             None,
             study.options.autoencoder_epochs,
         ),
-        "6 sigmoid layers of 128, all labels": (sigmoids(*[128] * 6, epochs=3), 60000, 10),
+        "6 sigmoid layers of 128, all labels": (sigmoids(*[128] * 6, epochs=3), 60000, 8),
         "ReLU 256-128-64, 1,000 labels": (DeepBeliefNetwork([256, 128, 64], n_iter=2), 1000, 100),
         "sigmoid 256-128, 1,000 labels": (sigmoids(256, 128, epochs=5), 1000, 100),
     }

@@ -88,7 +88,6 @@ if __name__ == "__main__":
         study.run("MNIST, 20 hidden", seed, defaults, study, "mnist_binarized", 20)
         study.run("quantum state", seed, fidelity, study)
         study.run("ReLU MNIST", seed, relu_error, study)
-    for seed in range(2):
-        study.run("CD-25", seed, trained_elsewhere, study)
+    study.run("CD-25", 0, trained_elsewhere, study)
     for by_label in (False, True):
         study.run("scikit-learn, sorted" if by_label else "scikit-learn, shuffled", 0, against_sklearn, study, by_label)
