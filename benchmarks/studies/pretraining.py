@@ -75,7 +75,7 @@ def compare(
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--autoencoder-epochs", type=int, default=9)
+    parser.add_argument("--autoencoder-epochs", type=int, default=6)
     study = Study("pretraining", __doc__, parser)
     arrays = study.grey_mnist()
 
