@@ -104,13 +104,13 @@ def bench_host_time(gpu: torch.device, note: Any) -> None:
     note("host time of a warm call", "32 × 64 × 32", "gibbs_sweeps", median=float(np.median(seconds)))
 
 
-def _with_rbms(train: torch.Tensor, updates: int) -> BernoulliRBM:
-    """Its own start and constant rate, with fastrbm's batch, chains and sweeps, and the best rate that we found."""
+def _with_rbms(train: torch.Tensor, updates: int, rate: float) -> BernoulliRBM:
+    """Its own start and constant rate, with fastrbm's batch, chains and sweeps."""
     pytest.importorskip("rbms")
     torch.manual_seed(0)
     start = (1e-4 * torch.randn(train.shape[1], 16), train.mean(0).logit(1e-4).cpu(), torch.zeros(16))
     theirs = interop.to_rbms(BernoulliRBM.from_parameters(*start, device=str(train.device)))
-    chains, optimiser = theirs.init_chains(128), torch.optim.SGD(theirs.parameters(), RBMS_RATE, maximize=True)
+    chains, optimiser = theirs.init_chains(128), torch.optim.SGD(theirs.parameters(), rate, maximize=True)
     for _ in range(updates):
         chains = rbms_update(
             theirs, train[torch.randint(len(train), (128,), device=train.device)], chains, 5, optimiser
@@ -118,20 +118,22 @@ def _with_rbms(train: torch.Tensor, updates: int) -> BernoulliRBM:
     return interop.from_rbms(theirs)
 
 
-RBMS_RATE, TARGET = 0.2, -146.0
+TARGET = -146.0
 
 
-@pytest.mark.parametrize("name", ["fastrbm", "rbms"])
-def bench_time_to_likelihood(name: str, device: torch.device, note: Any, pytestconfig: pytest.Config) -> None:
+@pytest.mark.parametrize("rate", [None, 0.05, 0.2])
+def bench_time_to_likelihood(rate: float | None, device: torch.device, note: Any, pytestconfig: pytest.Config) -> None:
     """The first of ever longer runs whose exact test log-likelihood, with 16 hidden units, passes the target."""
     if pytestconfig.getoption("data") is None:
         pytest.skip("needs --data")
     arrays = np.load(pytestconfig.getoption("data") / "mnist_binarized.npz")
     train = torch.tensor(arrays["train"], dtype=torch.float32, device=device)
-    for epochs in (1, 1, 2, 3, 4, 6, 8, 12, 16, 24):  # the first run also warms up
+    name = "fastrbm" if rate is None else f"rbms, rate {rate}"
+    BernoulliRBM(16, n_iter=1, device=str(device)).fit(train[:1000])  # compiles
+    for epochs in (1, 2, 3, 4, 6, 8):
         start = time.perf_counter()
         ours = BernoulliRBM(16, n_iter=epochs, random_state=0, device=str(device))
-        model = ours.fit(train) if name == "fastrbm" else _with_rbms(train, epochs * 391)
+        model = ours.fit(train) if rate is None else _with_rbms(train, epochs * 391, rate)
         seconds = time.perf_counter() - start
         if model.score(arrays["test"]) > TARGET:
             return note(f"time to {TARGET:g} nats", "MNIST, 16 hidden", name, median=round(seconds, 3), epochs=epochs)

@@ -62,7 +62,7 @@ def bench_step(work: str, shape: Shape, name: str, device: torch.device, timer: 
 
     on_gpu = device.type == "cuda" and name != "scikit-learn"
     cost = (shape.rows + 32) * shape.visible * shape.hidden * {"sweep": 2, "PCD-100": 200}.get(work, 6)
-    steps = min(max((2 * 10**12 if on_gpu else 10**10) // cost, 1), 200)
+    steps = min(max((2 * 10**12 if on_gpu else 4 * 10**9) // cost, 1), 200)
     entry = contestants.entrants(work, device)[name](work, x, model, steps)
     start = [tensor.clone() for tensor in entry.state]
     entry.run()
