@@ -75,7 +75,7 @@ def compare(
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--autoencoder-epochs", type=int, default=6)
+    parser.add_argument("--autoencoder-epochs", type=int, default=5)
     study = Study("pretraining", __doc__, parser)
     arrays = study.grey_mnist()
 
