@@ -46,9 +46,10 @@ def check(work: str, name: str, x: Tensor, model: ops.Parameters) -> None:
         assert (got[0] - expected[0]).norm() < (0.15 if x.is_cuda else 1e-3) * (expected[0] - exact.weight).norm()
     else:
         # Chains and centring differ, but from this start all must move each visible unit's mean field towards the data.
-        gain = 1 if name.startswith(("fastrbm", "rbms")) else 1 + len(exact.hidden_bias) / 4
+        centre = (x.double() @ exact.weight).sigmoid().mean(0)
+        gain = 1 if name.startswith(("fastrbm", "rbms")) else 1 + centre @ centre
         wanted = by_hand.RATE * gain * (x.double().mean(0) - 0.5)
-        moved = got[1] - exact.visible_bias + (got[0] - exact.weight).sum(1) / 2
+        moved = got[1] - exact.visible_bias + (got[0] - exact.weight) @ centre
         assert float(moved @ wanted / (wanted @ wanted)) == pytest.approx(1, abs=0.4)
 
 
