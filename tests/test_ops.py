@@ -123,14 +123,15 @@ def test_impossible_calls_are_refused():
         ops.gibbs_sweeps(*calls()["gibbs_sweeps"], first_chain=3)
 
 
-def test_sharing_out_chains_does_not_change_their_draws():
+@pytest.mark.parametrize("chains", [45, 9001])
+def test_sharing_out_chains_does_not_change_their_draws(chains):
     def swept(start, stop):
-        visible, hidden = rows().repeat(4, 1)[start:stop].clone(), torch.empty(stop - start, 5, device=DEVICE)
+        visible, hidden = rows().repeat(800, 1)[start:stop].clone(), torch.empty(stop - start, 5, device=DEVICE)
         return ops.gibbs_sweeps(
             visible, hidden, parameters(), ops.random_state(3, DEVICE), 4, first_chain=start
         ).visible
 
-    assert torch.equal(swept(0, 45), torch.cat([swept(0, 16), swept(16, 45)]))
+    assert torch.equal(swept(0, chains), torch.cat([swept(0, 16), swept(16, chains)]))
 
 
 @pytest.mark.gpu

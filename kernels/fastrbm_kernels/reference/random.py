@@ -9,6 +9,8 @@ from torch import Tensor
 _WORD = 0xFFFFFFFF
 # 2^128 over the golden ratio: jumps by a power of two would leave successive draws correlated.
 _DRAW_STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835
+# Noise is made this many values at a time, so that it never leaves the cache.
+_CACHED_VALUES = 2**16
 
 
 def philox(key: int, counter: list[Tensor]) -> list[Tensor]:
@@ -66,8 +68,12 @@ class HostStream(PhiloxStream):
         start = self.draw * _DRAW_STRIDE + self.first_chain * probabilities.shape[1] // 2
         self.generator.advance((start - self.position) % 2**128)
         self.position = start + words
-        noise = self.generator.random_raw(words).view(np.int32)[:count].astype(np.float32)
-        return probabilities.add_(torch.from_numpy(noise).view_as(probabilities), alpha=2.0**-32).gt_(0.5)
+        flat = probabilities.view(-1)
+        for part in flat.split(_CACHED_VALUES) if count > _CACHED_VALUES else (flat,):
+            size = part.shape[0]
+            noise = self.generator.random_raw((size + 1) // 2).view(np.int32)[:size].astype(np.float32)
+            part.add_(torch.from_numpy(noise), alpha=2.0**-32).gt_(0.5)
+        return probabilities
 
 
 StreamType = Callable[[Tensor, int], PhiloxStream]
