@@ -1,6 +1,7 @@
 """The manual's examples run, its tables are those of the committed results, and the benchmark suite works."""
 
 import json
+import os
 import re
 import runpy
 import subprocess
@@ -46,7 +47,9 @@ def test_tables_are_current_and_links_lead_somewhere(page):
 
 def test_the_benchmark_suite_checks_and_times_a_users_shape(tmp_path):
     options = ["--quick", "--shape", "16x40x20", "-k", "bench_step and not compiled", f"--results={tmp_path / 'out'}"]
-    subprocess.run([sys.executable, "-m", "benchmarks", *options], check=True, cwd=ROOT)
+    # pytest-benchmark switches itself off where it sees xdist's variables.
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_XDIST")}
+    subprocess.run([sys.executable, "-m", "benchmarks", *options], check=True, cwd=ROOT, env=variables)
     rows = json.loads((tmp_path / "out").read_text())["rows"]
     assert {"fastrbm", "eager", "products", "scikit-learn"} <= {row["contestant"] for row in rows}
     assert all(row["size"] == "16 × 40 × 20" and row["median"] > 0 for row in rows)
