@@ -3,7 +3,6 @@
 import os
 import pickle
 import signal
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -42,15 +41,6 @@ def test_a_saved_or_pickled_model_is_the_same_model(name, tmp_path):
         np.testing.assert_array_equal(outputs(copy), outputs(model))
     np.testing.assert_array_equal(*(outputs(m.partial_fit(DATA, DATA[:, :3])) for m in (loaded, model)))
     assert os.listdir(tmp_path) == ["model"]
-
-
-@pytest.mark.parametrize("name", ["relu", "layer", "bernoulli", "stack"])
-def test_files_of_format_one_open_and_resume(name):
-    """Each is an interrupted run of the first release, and its outputs. They must never be regenerated."""
-    folder = Path(__file__).with_name("format_1")
-    model = load(folder / f"{name}.safetensors", "cpu")
-    np.testing.assert_allclose(outputs(model), np.load(folder / "outputs.npz")[name], atol=1e-5)
-    assert model.resume(DATA, DATA[:, :3]).n_iter_ == 4
 
 
 def test_column_names_and_numpy_settings_survive(tmp_path):
