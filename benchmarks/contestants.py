@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from benchmarks import by_hand
 from fastrbm import BernoulliRBM, interop, ops
-from fastrbm_kernels.plan import padded
+from fastrbm_kernels.routes.triton.plan import padded
 
 SWEEPS = {"PCD-1": 1, "PCD-100": 100}
 

@@ -16,7 +16,7 @@ from fastrbm.model import weighted_mean
 from fastrbm.training.course import ANNEAL, SAMPLE
 from fastrbm.training.trainable import seed_from
 from fastrbm.weighted_model import Schedule, WeightedModel, base_bias
-from fastrbm_kernels.reference.precision import full_precision
+from fastrbm_kernels.precision import full_precision
 
 _SAMPLE_VALUES = {"cpu": 2**21, "cuda": 2**26}
 

@@ -8,7 +8,6 @@ import torch
 
 import fastrbm
 from fastrbm.errors import TooLargeError
-from fastrbm_kernels.routes import route_for
 
 
 def resolve_device(name: str | torch.device) -> torch.device:
@@ -72,5 +71,5 @@ def environment(device_name: str = "auto") -> dict[str, str]:
         "triton": _installed("triton"),
         "cupy": _installed("cupy-cuda13x", "cupy-cuda12x", "cupy"),
         "device": description,
-        "route": route_for(device),
+        "route": "cpu",
     }

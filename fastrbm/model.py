@@ -17,7 +17,7 @@ from fastrbm.data.checks import check_values, check_weights, open_column
 from fastrbm.data.sources import Source, open_source
 from fastrbm.devices import require_memory, resolve_device
 from fastrbm.training.course import Course
-from fastrbm_kernels.reference.precision import full_precision
+from fastrbm_kernels.precision import full_precision
 from fastrbm_kernels.state import Parameters
 
 CPU = torch.device("cpu")

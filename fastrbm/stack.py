@@ -22,7 +22,7 @@ from fastrbm.rbm import RBM
 from fastrbm.relu_rbm import ReluRBM
 from fastrbm.training.loop import Checkpoints
 from fastrbm.training.trainable import Path, checkpoints_for, meet, seed_from
-from fastrbm_kernels.reference.precision import full_precision
+from fastrbm_kernels.precision import full_precision
 
 _INHERITED = ("batch_size", "n_iter", "precision")
 

@@ -22,8 +22,8 @@ import torch  # noqa: E402
 import triton  # noqa: E402
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
-from fastrbm_kernels import adaptive, gibbs, weighted  # noqa: E402
-from fastrbm_kernels.plan import Card, plan_triton  # noqa: E402
+from fastrbm_kernels.routes.triton import adaptive, gibbs, weighted  # noqa: E402
+from fastrbm_kernels.routes.triton.plan import Card, plan_triton  # noqa: E402
 from fastrbm_kernels.state import AdaptiveState, Parameters, Rule, Tempering, UpdateRule, WeightedState  # noqa: E402
 
 CARDS = {

@@ -10,8 +10,8 @@ pytest.importorskip("triton")
 
 from triton.runtime import interpreter  # noqa: E402
 
-from fastrbm_kernels.plan import plan_triton  # noqa: E402
-from fastrbm_kernels.routes import card_of  # noqa: E402
+from fastrbm_kernels import job  # noqa: E402
+from fastrbm_kernels.routes.triton.plan import plan_triton  # noqa: E402
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
@@ -20,7 +20,7 @@ GRIDS = ["one", "phases", "fused"]
 
 
 def plan_for(grid, rows, visible, hidden, highest=False, tiles=None):
-    plan = plan_triton(rows, visible, hidden, highest, card_of(DEVICE))
+    plan = plan_triton(rows, visible, hidden, highest, job.card_of(DEVICE) or job.Card(90, 1, 232448))
     if tiles is not None:
         plan = replace(plan, tiles=replace(tiles, stages=2))
     elif not ON_GPU and visible * hidden > 50_000:  # the interpreter's time goes by tiles, not by their size

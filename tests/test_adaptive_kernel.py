@@ -2,8 +2,8 @@ import pytest
 import torch
 from kernel_support import DEVICE, GRIDS, in_float64, on_device, plan_for, relative_error, strict_launches
 
-from fastrbm_kernels import adaptive, launch, plan
 from fastrbm_kernels.reference import adaptive as reference
+from fastrbm_kernels.routes.triton import adaptive, launch, plan
 from fastrbm_kernels.state import AdaptiveState, Rule
 
 __all__ = ["strict_launches"]

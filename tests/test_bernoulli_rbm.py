@@ -45,8 +45,8 @@ def test_uncentred_with_beta_one_is_plain_pcd():
     weighted.weighted_updates(data, torch.arange(12), torch.full((3,), 0.25), torch.ones(3), state, rule)
     for step, x in enumerate(data.split(4)):
         mu, down = (x @ w + bh).sigmoid(), (h @ w.T + bv).sigmoid()
-        v = (philox_uniforms(5, 2 * step, 0, down) < down).double()
-        h = (philox_uniforms(5, 2 * step + 1, 0, h) < (v @ w + bh).sigmoid()).double()
+        v = (philox_uniforms(5, 2 * step, torch.arange(9), 6) < down).double()
+        h = (philox_uniforms(5, 2 * step + 1, torch.arange(9), 4) < (v @ w + bh).sigmoid()).double()
         w, bv, bh = (
             w + (x.T @ mu / 4 - v.T @ h / 9) / 4,
             bv + (x.mean(0) - v.mean(0)) / 4,

@@ -2,10 +2,10 @@ import pytest
 import torch
 from kernel_support import DEVICE, GRIDS, in_float64, on_device, plan_for, relative_error, strict_launches
 
-from fastrbm_kernels import gibbs, plan, weighted
 from fastrbm_kernels.reference import gibbs as gibbs_reference
 from fastrbm_kernels.reference import weighted as weighted_reference
 from fastrbm_kernels.reference.random import philox, philox_uniforms
+from fastrbm_kernels.routes.triton import gibbs, plan, weighted
 from fastrbm_kernels.state import Parameters, Tempering, UpdateRule, WeightedState
 
 __all__ = ["strict_launches"]

@@ -6,11 +6,11 @@ import pytest
 import torch
 from cuda_emulator import CARDS
 
-from fastrbm_kernels.cuda.layouts import plan_resident, plan_sequential
-from fastrbm_kernels.cuda.loader import Kernel
-from fastrbm_kernels.cuda.resident import resident_kernel
-from fastrbm_kernels.cuda.sequential import sequential_kernel
-from fastrbm_kernels.plan import Card
+from fastrbm_kernels.job import Card
+from fastrbm_kernels.routes.cuda.layouts import plan_resident, plan_sequential
+from fastrbm_kernels.routes.cuda.loader import Kernel
+from fastrbm_kernels.routes.cuda.resident import resident_kernel
+from fastrbm_kernels.routes.cuda.sequential import sequential_kernel
 from fastrbm_kernels.state import Rule
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc")

@@ -10,10 +10,10 @@ from cuda_emulator import CARDS
 from hypothesis import given, settings
 from hypothesis.strategies import integers, sampled_from
 
-from fastrbm_kernels.cuda import loader
-from fastrbm_kernels.cuda.layouts import plan_resident, plan_sequential
-from fastrbm_kernels.cuda.resident import resident_kernel
-from fastrbm_kernels.plan import Card
+from fastrbm_kernels.job import Card
+from fastrbm_kernels.routes.cuda import loader
+from fastrbm_kernels.routes.cuda.layouts import plan_resident, plan_sequential
+from fastrbm_kernels.routes.cuda.resident import resident_kernel
 
 cards, units = sampled_from(list(CARDS.values())), integers(1, 3000)
 
@@ -53,7 +53,7 @@ def test_what_does_not_fit_is_refused() -> None:
 
 
 def test_importing_the_launchers_leaves_cupy_alone() -> None:
-    code = "import sys; sys.modules['cupy'] = None; from fastrbm_kernels.cuda import resident, sequential"
+    code = "import sys; sys.modules['cupy'] = None; from fastrbm_kernels.routes.cuda import resident, sequential"
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == 0
 

@@ -7,11 +7,11 @@ import torch
 from cuda_emulator import Fenced, choose_device, require_fit
 from torch import Tensor
 
-from fastrbm_kernels.cuda import loader
-from fastrbm_kernels.cuda.layouts import plan_resident
-from fastrbm_kernels.cuda.resident import resident_sweeps
 from fastrbm_kernels.reference.gibbs import gibbs_sweeps
 from fastrbm_kernels.reference.random import philox_uniforms
+from fastrbm_kernels.routes.cuda import loader
+from fastrbm_kernels.routes.cuda.layouts import plan_resident
+from fastrbm_kernels.routes.cuda.resident import resident_sweeps
 from fastrbm_kernels.state import Parameters
 
 # Both halves of the seed count, and the draw number carries into its upper half during the first sweep.

@@ -7,9 +7,9 @@ import torch
 from cuda_emulator import Fenced, choose_device, require_fit
 from torch import Tensor
 
-from fastrbm_kernels.cuda.layouts import plan_sequential
-from fastrbm_kernels.cuda.sequential import sequential_steps
 from fastrbm_kernels.reference.adaptive import adaptive_steps
+from fastrbm_kernels.routes.cuda.layouts import plan_sequential
+from fastrbm_kernels.routes.cuda.sequential import sequential_steps
 from fastrbm_kernels.state import LOG_ERROR, LOG_STEPS, LOG_WIDTH, AdaptiveState, Rule
 
 ROWS = 9

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from fastrbm.ops import checks
-from fastrbm_kernels import routes
+from fastrbm_kernels import job, select
 from fastrbm_kernels.state import (
     LOG_WIDTH,
     AdaptiveState,
@@ -58,7 +58,11 @@ def _adaptive_passes(data: Tensor, state: list[Tensor], *settings: Any) -> tuple
     checks.expect("data", data, (None, len(state[0])), checks.DATA_TYPES, state[0].device)
     if not 0 < len(data) <= checks.MOST_ROWS:
         raise ValueError(f"data must have from 1 to {checks.MOST_ROWS:,} rows; got {len(data)}.")
-    return tuple(routes.adaptive_passes(data, AdaptiveState(*state), rule, highest))
+    return tuple(
+        select.choose(job.passes_job(state[0], data.dtype, len(data), rule, highest)).run(
+            data, AdaptiveState(*state), rule
+        )
+    )
 
 
 @_operator(
@@ -77,7 +81,17 @@ def _adaptive_steps(
         checks.expect("targets", targets, (len(data), state[0].shape[1]), checks.DATA_TYPES, data.device)
     increment_version(state)
     all_reduce = _all_reduce(distributed)
-    return routes.adaptive_steps(data, targets, order, cooldown, AdaptiveState(*state), rule, all_reduce, highest)
+    return select.choose(
+        job.steps_job(
+            state[0],
+            data.dtype,
+            -(-len(order) // len(cooldown)),
+            rule,
+            highest,
+            target_type=None if targets is None else targets.dtype,
+            distributed=distributed,
+        )
+    ).run(data, targets, order.long(), cooldown, AdaptiveState(*state), rule, all_reduce)
 
 
 def _fake_sweeps(visible: Tensor, hidden: Tensor, rng: Tensor, parameters: Any, ladder: Any, *_: Any) -> Tensor:
@@ -119,7 +133,17 @@ def _gibbs_sweeps(
         checks.expect("clamped", clamped, shape, (torch.bool,), device)
     increment_version((visible, hidden, rng))
     model = Parameters(*parameters)
-    return routes.gibbs_sweeps(visible, hidden, model, rng, sweeps, tempering, clamped, first_chain, highest)
+    return select.choose(
+        job.sweeps_job(
+            weight,
+            visible.dtype,
+            hidden.dtype,
+            len(visible),
+            highest,
+            tempered=tempering is not None,
+            clamped=clamped is not None,
+        )
+    ).run(visible, hidden, model, rng, sweeps, tempering, clamped, first_chain)
 
 
 @_operator(
@@ -139,4 +163,15 @@ def _weighted_updates(
     checks.check_chains(model.chains, model.rng, rule.sweeps, first_chain, model.weight, distributed)
     increment_version(state)
     all_reduce = _all_reduce(distributed)
-    return routes.weighted_updates(data, order, rates, betas, model, rule, first_chain, all_reduce, highest)
+    return select.choose(
+        job.updates_job(
+            model.weight,
+            data.dtype,
+            model.chains.dtype,
+            -(-len(order) // len(rates)),
+            len(model.chains),
+            rule,
+            highest,
+            distributed=distributed,
+        )
+    ).run(data, order.long(), rates, betas, model, rule, first_chain, all_reduce)

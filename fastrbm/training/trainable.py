@@ -27,7 +27,7 @@ from fastrbm.training.course import Course
 from fastrbm.training.job import Job
 from fastrbm.training.loop import Checkpoints, Loop
 from fastrbm.training.ranks import Ranks, choose_local_gpu, join_ranks
-from fastrbm_kernels.reference.precision import full_precision
+from fastrbm_kernels.precision import full_precision
 
 Path = str | os.PathLike[str]
 

@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 import torch
 
-from fastrbm_kernels.cuda import loader
-from fastrbm_kernels.plan import Card
+from fastrbm_kernels.job import Card
+from fastrbm_kernels.routes.cuda import loader
 
 Layout = TypeVar("Layout")
 

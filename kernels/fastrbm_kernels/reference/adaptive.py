@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastrbm_kernels.reference.batches import batches
 from fastrbm_kernels.reference.ranks import join
 from fastrbm_kernels.state import (
     BIAS_GAIN,
@@ -152,12 +153,13 @@ def adaptive_steps(
     all_reduce: AllReduce | None = None,
 ) -> Tensor:
     """Takes one step for each entry of `cooldown`, on near-equal slices of `order`, and returns their log."""
-    log = []
-    for rows, factor in zip(order.tensor_split(len(cooldown)), cooldown.tolist(), strict=True):
-        batch_targets = None if targets is None else targets.index_select(0, rows)
-        log.append(
-            _step(_layers(data.index_select(0, rows), batch_targets, state, rule), state, rule, factor, all_reduce)
-        )
+    steps, dtype = len(cooldown), state.weight.dtype
+    inputs = batches(data, order, steps, dtype)
+    outputs = [None] * steps if targets is None else batches(targets, order, steps, dtype)
+    log = [
+        _step(_layers(x, y, state, rule), state, rule, factor, all_reduce)
+        for x, y, factor in zip(inputs, outputs, cooldown.tolist(), strict=True)
+    ]
     return state.weight.new_tensor(log)
 
 

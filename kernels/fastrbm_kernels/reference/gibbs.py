@@ -16,6 +16,7 @@ def gibbs_sweeps(
     tempering: Tempering | None = None,
     clamped: Tensor | None = None,
     first_chain: int = 0,
+    *,
     stream_type: StreamType = PhiloxStream,
 ) -> Tensor:
     """Draws hidden then visible units `sweeps` times, in place. Returns the log-weights, empty unless tempered."""

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from fastrbm_kernels import state as definitions
-from fastrbm_kernels.cuda.layouts import SequentialLayout
-from fastrbm_kernels.cuda.loader import ELEMENTS, Kernel, launch
+from fastrbm_kernels.routes.cuda import loader
+from fastrbm_kernels.routes.cuda.layouts import SequentialLayout
+from fastrbm_kernels.routes.cuda.loader import ELEMENTS, Kernel
 from fastrbm_kernels.state import LOG_WIDTH, AdaptiveState, Rule
 
 _RULE_NAMES = ("BIAS_GAIN", "STEP_FRACTION", "LONGEST_MOVE", "CENTRING_ROWS")
@@ -35,13 +36,15 @@ def sequential_steps(
     """
     visible, hidden = state.weight.shape
     log = state.weight.new_empty(len(order), LOG_WIDTH)
-    launch(
+    loader.launch(
         sequential_kernel(visible, hidden, data.dtype, rule, layout),
         layout.blocks,
         layout.shared_bytes,
-        *(data, len(data), order, cooldown.float(), len(order)),
-        *state,
-        *map(float, rule.slopes + rule.output_slopes),
-        *(rule.name == "stable", float(rule.constant_step), log),
+        (
+            *(data, len(data), order, cooldown.float(), len(order)),
+            *state,
+            *map(float, rule.slopes + rule.output_slopes),
+            *(rule.name == "stable", float(rule.constant_step), log),
+        ),
     )
     return log

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from fastrbm_kernels.cuda.layouts import ResidentLayout
-from fastrbm_kernels.cuda.loader import ELEMENTS, Kernel, launch
+from fastrbm_kernels.routes.cuda import loader
+from fastrbm_kernels.routes.cuda.layouts import ResidentLayout
+from fastrbm_kernels.routes.cuda.loader import ELEMENTS, Kernel
 from fastrbm_kernels.state import Parameters
 
 
@@ -31,11 +32,13 @@ def resident_sweeps(
     weight, visible_bias, hidden_bias = parameters
     # Cleared for each call, so that calls on other streams and replays of a graph never see old words.
     scratch = torch.zeros(layout.scratch_words, dtype=torch.int32, device=visible.device)
-    launch(
+    loader.launch(
         resident_kernel(visible, hidden, layout),
         layout.teams * layout.members,
         layout.shared_bytes,
-        *(visible, hidden, len(visible)),
-        *(weight, weight.stride(0), weight.stride(1), visible_bias, hidden_bias),
-        *(rng, sweeps, first_chain, layout.members, layout.crews, scratch),
+        (
+            *(visible, hidden, len(visible)),
+            *(weight, weight.stride(0), weight.stride(1), visible_bias, hidden_bias),
+            *(rng, sweeps, first_chain, layout.members, layout.crews, scratch),
+        ),
     )

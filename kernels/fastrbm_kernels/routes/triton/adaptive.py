@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastrbm_kernels import state
-from fastrbm_kernels.adaptive_phases import (
+from fastrbm_kernels.routes.triton.adaptive_phases import (
     BIAS_GAIN,
     Side,
     Variant,
@@ -22,10 +22,9 @@ from fastrbm_kernels.adaptive_phases import (
     total_columns,
     update,
 )
-from fastrbm_kernels.launch import Layout, Phase, Shape, as_numbers, lay_out, operand_type, run, shape_of
-from fastrbm_kernels.plan import Plan
-from fastrbm_kernels.state import AdaptiveState, AllReduce, Passes, Rule
-from fastrbm_kernels.tiles import (
+from fastrbm_kernels.routes.triton.launch import Layout, Phase, Shape, as_numbers, lay_out, operand_type, run, shape_of
+from fastrbm_kernels.routes.triton.plan import Plan
+from fastrbm_kernels.routes.triton.tiles import (
     ALL_PHASES,
     MOST_PROGRAMS,
     batch_bounds,
@@ -37,6 +36,7 @@ from fastrbm_kernels.tiles import (
     team_barrier,
     team_of,
 )
+from fastrbm_kernels.state import AdaptiveState, AllReduce, Passes, Rule
 
 # On several ranks, PARTIAL_GRADIENT, an all-reduce and JOINED_GRADIENT take the place of GRADIENT.
 STAGE, UP, DOWN, UP_AGAIN, GRADIENT, PARTIAL_GRADIENT, JOINED_GRADIENT, SEARCH, UPDATE = map(tl.constexpr, range(9))

@@ -9,11 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastrbm_kernels.gibbs import Stream, sample_tile
-from fastrbm_kernels.launch import Layout, Phase, Shape, as_numbers, lay_out, operand_type, run, shape_of
-from fastrbm_kernels.plan import Plan
-from fastrbm_kernels.state import AllReduce, UpdateRule, WeightedState
-from fastrbm_kernels.tiles import (
+from fastrbm_kernels.routes.triton.gibbs import Stream, sample_tile
+from fastrbm_kernels.routes.triton.launch import Layout, Phase, Shape, as_numbers, lay_out, operand_type, run, shape_of
+from fastrbm_kernels.routes.triton.plan import Plan
+from fastrbm_kernels.routes.triton.tiles import (
     ALL_PHASES,
     RUN,
     Team,
@@ -37,6 +36,7 @@ from fastrbm_kernels.tiles import (
     tile_count,
     trimmed,
 )
+from fastrbm_kernels.state import AllReduce, UpdateRule, WeightedState
 
 # On several ranks, STATISTICS, an all-reduce and JOINED_WEIGHTS take the place of WEIGHTS.
 STAGE, DATA, DOWN, UP, WEIGHTS, STATISTICS, JOINED_WEIGHTS, BIASES, FINISH = (tl.constexpr(n) for n in range(9))

@@ -36,7 +36,7 @@ class Kernel:
     @property
     def source(self) -> str:
         """With the headers written out: CuPy's disk cache would not notice a change in an included file."""
-        folder = files("fastrbm_kernels.cuda")
+        folder = files("fastrbm_kernels.routes.cuda")
         text = (folder / f"{self.name}.cu").read_text()
         return re.sub(r'^#include "(.+)"$', lambda line: (folder / line[1]).read_text(), text, flags=re.MULTILINE)
 
@@ -81,12 +81,12 @@ def submit(kernel: Kernel, blocks: int, shared_bytes: int, arguments: tuple[np.g
         _compiled(kernel, device)((blocks,), (kernel.threads,), arguments, shared_mem=shared_bytes)
 
 
-def _argument(value: Tensor | int | float) -> np.generic:
+def packed(value: Tensor | int | float) -> np.generic:
     if isinstance(value, Tensor):
         return np.uint64(value.data_ptr())
     return np.float32(value) if isinstance(value, float) else np.int64(value)
 
 
-def launch(kernel: Kernel, blocks: int, shared_bytes: int, *arguments: Tensor | int | float) -> None:
+def launch(kernel: Kernel, blocks: int, shared_bytes: int, arguments: tuple[Tensor | int | float, ...]) -> None:
     """A tensor is passed as its address, an int as `i64` and a float as `float`."""
-    submit(kernel, blocks, shared_bytes, tuple(map(_argument, arguments)))
+    submit(kernel, blocks, shared_bytes, tuple(map(packed, arguments)))

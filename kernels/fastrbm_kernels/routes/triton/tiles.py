@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fastrbm_kernels import plan
+from fastrbm_kernels.routes.triton import plan
 
 # In place of one phase's number: run them all, with barriers between.
 ALL_PHASES = tl.constexpr(-1)

@@ -8,10 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastrbm_kernels.launch import Phase, as_numbers, lay_out, operand_type, run, shape_of
-from fastrbm_kernels.plan import Plan
-from fastrbm_kernels.state import Parameters, Tempering
-from fastrbm_kernels.tiles import (
+from fastrbm_kernels.routes.triton.launch import Phase, as_numbers, lay_out, operand_type, run, shape_of
+from fastrbm_kernels.routes.triton.plan import Plan
+from fastrbm_kernels.routes.triton.tiles import (
     ALL_PHASES,
     RUN,
     STRIP_ROWS,
@@ -28,6 +27,7 @@ from fastrbm_kernels.tiles import (
     trimmed,
     uniforms,
 )
+from fastrbm_kernels.state import Parameters, Tempering
 
 STAGE, UP, DOWN, FINISH = (tl.constexpr(number) for number in range(4))
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from fastrbm_kernels import state
-from fastrbm_kernels.tiles import (
+from fastrbm_kernels.routes.triton.tiles import (
     RUN,
     STRIP_ROWS,
     Team,

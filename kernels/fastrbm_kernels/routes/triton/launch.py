@@ -9,8 +9,8 @@ import torch
 import triton
 from torch import Tensor
 
-from fastrbm_kernels.plan import Plan, Tiles, padded
-from fastrbm_kernels.tiles import ALL_PHASES, COUNTER_STRIDE
+from fastrbm_kernels.routes.triton.plan import Plan, Tiles, padded
+from fastrbm_kernels.routes.triton.tiles import ALL_PHASES, COUNTER_STRIDE
 
 # (kernel name, device) pairs whose cooperative launch the driver has refused, as it may under MPS.
 _refused: set[tuple[str, torch.device]] = set()

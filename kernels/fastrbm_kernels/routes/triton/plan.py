@@ -4,19 +4,14 @@ import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from fastrbm_kernels.job import Card
+
 # Per-program partial sums are added as one vector of this length.
 MOST_PROGRAMS = 256
 # Reductions and layout changes take shared memory beside the operand pipeline.
 _SHARED_RESERVE = 20 * 1024
 # Multiply-adds in one product, past which launch gaps cost less than the one-launch kernel's register pressure.
 _PHASE_BY_PHASE_WORK = 2**32
-
-
-@dataclass(frozen=True)
-class Card:
-    capability: int  # 90 for sm_90
-    multiprocessors: int
-    shared_memory: int  # bytes that one block may have
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from fastrbm_kernels.plan import Card
+from fastrbm_kernels.job import Card
 
 _WARP = 32
 # With at most this many threads in a block, each may have all 255 registers.

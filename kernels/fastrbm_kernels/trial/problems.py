@@ -1,0 +1,188 @@
+"""Seeded arguments for a job's operation, for checking and timing it."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrbm_kernels.job import PASSES, STEPS, SWEEPS, Job
+from fastrbm_kernels.state import AdaptiveState, AllReduce, Parameters, Rule, Tempering, UpdateRule, WeightedState
+
+# Both words of the key matter, and the draw number carries into its upper word at once.
+SEED, DRAW, FIRST_CHAIN = -(2**40) - 7, 2**32 - 1, 48
+
+
+class PassesCall(NamedTuple):
+    data: Tensor
+    state: AdaptiveState
+    rule: Rule
+
+
+class StepsCall(NamedTuple):
+    data: Tensor
+    targets: Tensor | None
+    order: Tensor
+    cooldown: Tensor
+    state: AdaptiveState
+    rule: Rule
+    all_reduce: AllReduce | None
+
+
+class SweepsCall(NamedTuple):
+    visible: Tensor
+    hidden: Tensor
+    parameters: Parameters
+    rng: Tensor
+    sweeps: int
+    tempering: Tempering | None
+    clamped: Tensor | None
+    first_chain: int
+
+
+class UpdatesCall(NamedTuple):
+    data: Tensor
+    order: Tensor
+    rates: Tensor
+    betas: Tensor
+    state: WeightedState
+    rule: UpdateRule
+    first_chain: int
+    all_reduce: AllReduce | None
+
+
+Call = PassesCall | StepsCall | SweepsCall | UpdatesCall
+
+
+def two_equal_ranks(tensor: Tensor) -> None:
+    tensor.mul_(2)
+
+
+class Maker:
+    """Draws on the host, so that PyTorch's generators stay as the caller left them."""
+
+    def __init__(self, job: Job, seed: int = 0) -> None:
+        self.job = job
+        self.random = np.random.default_rng(seed)
+        self.shapes = ((job.visible, job.hidden), (job.visible,), (job.hidden,))
+
+    def _placed(self, values: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.from_numpy(values).to(self.job.device).to(dtype or self.job.weight_type)
+
+    def _normal(self, shape: tuple[int, ...], deviation: float, mean: float = 0.0) -> Tensor:
+        return self._placed(self.random.standard_normal(shape, np.float32)) * deviation + mean
+
+    def _uniform(self, shape: tuple[int, ...]) -> Tensor:
+        return self._placed(self.random.random(shape, np.float32))
+
+    def _schedule(self, first: float, last: float, steps: int) -> Tensor:
+        return self._placed(np.linspace(first, last, steps))
+
+    def _order(self, rows: int, steps: int) -> Tensor:
+        """Indices into `rows + 2` rows. Where it can be, the last batch is a row short."""
+        count = rows * steps - (rows > 1 and steps > 1)
+        return self._placed(self.random.integers(rows + 2, size=count), torch.int64)
+
+    def states(self, rows: int, units: int, dtype: torch.dtype | None) -> Tensor:
+        """Zeros and ones, and in a floating-point type the quarters between them too."""
+        assert dtype is not None
+        levels = 4 if dtype.is_floating_point else 1
+        whole = self._placed(self.random.integers(levels + 1, size=(rows, units), dtype=np.uint8), dtype)
+        return whole / levels if dtype.is_floating_point else whole
+
+    def _measurements(self, rows: int, units: int, dtype: torch.dtype) -> Tensor:
+        return (
+            self._normal((rows, units), 1, 0.5).to(dtype)
+            if dtype.is_floating_point
+            else self.states(rows, units, dtype)
+        )
+
+    def _adaptive_state(self, rule: Rule) -> AdaptiveState:
+        weight, visible, hidden = self.shapes
+        centred = float(rule.name != "published")
+        return AdaptiveState(
+            weight=self._normal(weight, 1 / (weight[0] ** 0.5 + weight[1] ** 0.5)),
+            visible_bias=self._normal(visible, 1),
+            hidden_bias=self._normal(hidden, 0.2),
+            weight_velocity=self._normal(weight, 1e-5 * centred),
+            visible_velocity=self._normal(visible, 1e-4 * centred),
+            hidden_velocity=self._normal(hidden, 1e-4 * centred),
+            visible_mean=self._normal(visible, 0.2 * centred, 0.4 * centred),
+            hidden_mean=self._normal(hidden, 0.2 * centred),
+            scale=self._normal(visible, 0.1, 1),
+        )
+
+    def _bernoulli_parameters(self) -> Parameters:
+        """Exact in fp16, and so coarse that fp32 adds them exactly in any order. Only a near-tie can change a draw."""
+        deviations = (3 / sum(self.shapes[0]) ** 0.5, 1, 1)
+        drawn = (self._normal(shape, deviation) for shape, deviation in zip(self.shapes, deviations, strict=True))
+        return Parameters(*((values.clamp(-3, 3) * 512).round() / 512 for values in drawn))
+
+    def _rng(self) -> Tensor:
+        return self._placed(np.array([SEED, DRAW]), torch.int64)
+
+    def call(self, steps: int, rows: int, chains: int) -> Call:
+        """Arguments for `steps` steps, sweeps or updates."""
+        job = self.job
+        all_reduce = two_equal_ranks if job.distributed else None
+        if job.operation == SWEEPS:
+            tempering = Tempering(self._uniform((steps + 1, chains)), self._normal((job.visible,), 1))
+            return SweepsCall(
+                visible=self.states(chains, job.visible, job.visible_type),
+                hidden=self.states(chains, job.hidden, job.hidden_type),
+                parameters=self._bernoulli_parameters(),
+                rng=self._rng(),
+                sweeps=steps,
+                tempering=tempering if job.tempered else None,
+                clamped=self._uniform((chains, job.visible)) < 0.3 if job.clamped else None,
+                first_chain=FIRST_CHAIN,
+            )
+        if isinstance(job.rule, UpdateRule):
+            averages = [self._uniform(shape) * 0.3 for shape in self.shapes]
+            data_mean = self._normal((job.visible,), 0.05, 0.5)
+            hidden = self.states(chains, job.hidden, job.hidden_type)
+            return UpdatesCall(
+                data=self.states(rows + 2, job.visible, job.visible_type),
+                order=self._order(rows, steps),
+                rates=self._schedule(0.02, 0.01, steps),
+                betas=self._schedule(0.7, 1, steps),
+                state=WeightedState._make([*self._bernoulli_parameters(), *averages, data_mean, hidden, self._rng()]),
+                rule=job.rule,
+                first_chain=FIRST_CHAIN,
+                all_reduce=all_reduce,
+            )
+        assert job.operation in (PASSES, STEPS) and job.rule is not None
+        data = self._measurements(rows + 2, job.visible, job.visible_type)
+        if job.operation == PASSES:
+            return PassesCall(data[:rows], self._adaptive_state(job.rule), job.rule)
+        return StepsCall(
+            data=data,
+            targets=job.hidden_type and self._measurements(rows + 2, job.hidden, job.hidden_type),
+            order=self._order(rows, steps),
+            cooldown=self._schedule(0.9, 0.5, steps),
+            state=self._adaptive_state(job.rule),
+            rule=job.rule,
+            all_reduce=all_reduce,
+        )
+
+
+def capped(job: Job, count: int, most_values: int) -> int:
+    """`count` rows or chains, or as many as hold `most_values` values of the two layers."""
+    return min(count, max(most_values // (job.visible + job.hidden), 2))
+
+
+def single_steps(call: StepsCall | SweepsCall | UpdatesCall) -> list[Call]:
+    """The same work on the same state, as a call for each step."""
+    if isinstance(call, StepsCall):
+        parts = zip(call.order.tensor_split(len(call.cooldown)), call.cooldown.split(1), strict=True)
+        return [call._replace(order=order, cooldown=cooldown) for order, cooldown in parts]
+    if isinstance(call, UpdatesCall):
+        steps = zip(call.order.tensor_split(len(call.rates)), call.rates.split(1), call.betas.split(1), strict=True)
+        return [call._replace(order=order, rates=rate, betas=beta) for order, rate, beta in steps]
+    if call.tempering is None:
+        return [call._replace(sweeps=1)] * call.sweeps
+    ladder, base_bias = call.tempering
+    return [
+        call._replace(sweeps=1, tempering=Tempering(ladder[sweep : sweep + 2], base_bias))
+        for sweep in range(call.sweeps)
+    ]
