@@ -7,7 +7,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from fastrbm.devices import environment
+from fastrbm.environment import environment
 
 RESULTS = Path(__file__).parent / "results"
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluLayer, ReluRBM, load
 from fastrbm.demo import run_demo
-from fastrbm.devices import environment
+from fastrbm.environment import environment
 from fastrbm.errors import TrainingWarning
 from fastrbm.files import Preprocessing, Table, read_table, write_table
 from fastrbm.files.table import row_blocks

@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 from fastrbm import BernoulliRBM, ReluRBM
-from fastrbm.devices import environment
+from fastrbm.environment import environment
 
 
 def run_demo(device: str, folder: Path) -> dict[str, Any]:

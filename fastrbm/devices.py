@@ -1,12 +1,8 @@
 """Which device a model runs on, and whether a job fits there."""
 
-import platform
-from importlib.metadata import PackageNotFoundError, version
-
 import psutil
 import torch
 
-import fastrbm
 from fastrbm.errors import TooLargeError
 
 
@@ -44,32 +40,3 @@ def require_memory(device: torch.device, needs: dict[str, int]) -> None:
             f"This job needs about {total / 2**30:,.1f} GiB of memory on {device}, where {free / 2**30:,.1f} GiB is "
             f"free. Lower {max(needs, key=needs.__getitem__)}."
         )
-
-
-def _installed(*names: str) -> str:
-    for name in names:
-        try:
-            return version(name)
-        except PackageNotFoundError:
-            continue
-    return "not installed"
-
-
-def environment(device_name: str = "auto") -> dict[str, str]:
-    """The versions, the device and the route that the operators will take there."""
-    device = resolve_device(device_name)
-    if device.type == "cuda":
-        description = "{} ({}, sm_{}{})".format(
-            device, torch.cuda.get_device_name(device), *torch.cuda.get_device_capability(device)
-        )
-    else:
-        description = f"cpu ({platform.machine()}, {torch.get_num_threads()} threads)"
-    return {
-        "fastrbm": fastrbm.__version__,
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "triton": _installed("triton"),
-        "cupy": _installed("cupy-cuda13x", "cupy-cuda12x", "cupy"),
-        "device": description,
-        "route": "cpu",
-    }
