@@ -8,15 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastrbm import ops
 from fastrbm.data.checks import Summary
 from fastrbm.data.feed import Segment
+from fastrbm.devices import upload
 from fastrbm.errors import check_number
-from fastrbm.ops.checks import check_rule
+from fastrbm.ops.checks import check_rule, check_state
 from fastrbm.training.course import START, Course
 from fastrbm.training.job import Job
-from fastrbm.training.ranks import Ranks
+from fastrbm.training.loop import Advance
+from fastrbm.training.routes import STEPS_ROUTE, Routes
 from fastrbm.training.trainable import Trainable
+from fastrbm_kernels.job import steps_job
 from fastrbm_kernels.state import LOG_NUMERATORS, AdaptiveState, Parameters, Rule
 
 COOLDOWN_FRACTION = 0.3
@@ -108,14 +110,38 @@ class AdaptiveModel(Trainable):
         for name, tensor in self._plain_parameters()._asdict().items():
             self._tensors[name] = tensor
 
-    def _advance(self, segment: Segment, fractions: np.ndarray, steps_done: int, ranks: Ranks) -> Tensor:
-        rule, data = self._fitted_rule, segment.data[0]
-        cooldown = np.minimum((1 - fractions) / COOLDOWN_FRACTION, 1) if rule.name != "published" else 1 + 0 * fractions
-        factors = torch.from_numpy(cooldown.astype(np.float32)).to(data.device, non_blocking=True)
-        options: dict[str, Any] = {"distributed": ranks.size > 1, "precision": self.precision}
-        if len(segment.data) > 1:
-            options["targets"], rule = segment.data[1], rule._replace(target_scale=1 / self._facts["output_spread"])
-        return ops.adaptive_steps(data, segment.order, factors, self._state, rule, **options)[1][:, :LOG_NUMERATORS]
+    def _prepare(self, job: Job, course: Course, routes: Routes) -> Advance:
+        state = self._state
+        rule = self._fitted_rule
+        check_state(AdaptiveState, state)
+        check_rule(rule)
+        data_type, *target_types = job.delivered_types
+        if target_types:
+            rule = rule._replace(target_scale=1 / self._facts["output_spread"])
+        work = steps_job(
+            state.weight,
+            data_type,
+            rows=job.most_rows_a_rank(course),
+            rule=rule,
+            highest=self.precision == "highest",
+            target_type=target_types[0] if target_types else None,
+            distributed=job.ranks.size > 1,
+        )
+        run_steps = routes.choose(STEPS_ROUTE, work, job.planned_steps(course))
+
+        def advance(segment: Segment, fractions: np.ndarray, steps_done: int) -> Tensor:
+            cooldown = np.ones(segment.steps)
+            if rule.name != "published":
+                cooldown = np.minimum((1 - fractions) / COOLDOWN_FRACTION, 1)
+            factors = upload(cooldown.astype(np.float32), job.device)
+            targets = segment.data[1] if target_types else None
+            log = run_steps(segment.data[0], targets, segment.order, factors, state, rule, job.ranks.all_reduce)
+            return log[:, :LOG_NUMERATORS]
+
+        return advance
+
+    def _start_steps(self) -> list[str]:
+        return [name for name in self._state_names if name not in ("visible_mean", "scale")]
 
     def _epoch_figures(self, log_means: np.ndarray) -> dict[str, float]:
         error, step, _ = log_means.tolist()

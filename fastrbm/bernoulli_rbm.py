@@ -1,6 +1,7 @@
 """The Bernoulli RBM, trained with weighted persistent chains."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,12 @@ from torch import Tensor
 
 from fastrbm import likelihood, sampling
 from fastrbm.arrays import like
-from fastrbm.devices import require_memory
+from fastrbm.data.sources import Source
+from fastrbm.devices import require_memory, upload
 from fastrbm.errors import LikelihoodWarning, check_choice, check_count
 from fastrbm.likelihood import Annealer, LogPartition
 from fastrbm.model import weighted_mean
+from fastrbm.sampling import Sampler
 from fastrbm.training.course import ANNEAL, SAMPLE
 from fastrbm.training.trainable import seed_from
 from fastrbm.weighted_model import Schedule, WeightedModel, base_bias
@@ -152,14 +155,9 @@ class BernoulliRBM(WeightedModel):
         check_count("n_steps", n_steps)
         if np.ndim(v) == 1:
             return self.gibbs(v[None] if hasattr(v, "__dlpack__") else np.asarray(v)[None], n_steps)[0]
-        sampler = self._sampler(self._next_seed(None))
-
-        def advance(rows: Tensor) -> Tensor:
-            visible = rows.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-            sampler.sweep(visible, n_steps)
-            return visible.bool()
-
-        return like(v, self._over_visible(advance, v))
+        source = self._open_visible(v)
+        sampler = self._sampler_for(source, random_state=None)
+        return like(v, self._over_visible(partial(sampler.advanced, sweeps=n_steps), v, source, keep_bool=True))
 
     def sample(
         self, n_samples: int = 1, *, n_steps: int | None = None, n_temperatures: int = 1, random_state: Any = None
@@ -177,11 +175,15 @@ class BernoulliRBM(WeightedModel):
             check_count(name, count)
         weight = self._parameters().weight
         require_memory(torch.device("cpu"), {"n_samples": 5 * n_samples * len(weight)})
-        sampler, sweeps = self._sampler(self._next_seed(random_state)), n_steps or 1000
+        seed = self._next_seed(random_state)
         if min(weight.shape) <= sampling.MOST_EXACT_UNITS and n_steps is None and n_temperatures == 1:
-            return sampler.exact(n_samples).float().cpu().numpy()
-        parts, at_once = [], max(_SAMPLE_VALUES[weight.device.type] // (max(weight.shape) * n_temperatures), 16)
-        for start in range(0, n_samples, at_once):
+            return self._sampler(seed).exact(n_samples).cpu().float().numpy()
+        sweeps = n_steps or 1000
+        at_once = max(_SAMPLE_VALUES[weight.device.type] // (max(weight.shape) * n_temperatures), 16)
+        starts = range(0, n_samples, at_once)
+        sampler = self._sampler(seed, repeats=len(starts))
+        parts = []
+        for start in starts:
             visible = self._starting_points(min(at_once, n_samples - start), seed_from(sampler.random))
             if n_temperatures == 1:
                 sampler.sweep(visible, sweeps)
@@ -195,9 +197,16 @@ class BernoulliRBM(WeightedModel):
     def impute(self, X: Any, *, draw: bool = False, n_steps: int = 100, random_state: Any = None) -> Any:
         """X with each NaN replaced by its probability given the rest of the row, or with `draw` by a sample."""
         check_count("n_steps", n_steps)
-        sampler = self._sampler(self._next_seed(random_state))
-        start = self._annealer(seed_from(sampler.random)).base_bias
-        return like(X, self._over_visible(lambda rows: sampler.impute(rows, start, n_steps, draw), X, allow_nan=True))
+        source = self._open_visible(X)
+        sampler = self._sampler_for(source, random_state)
+        base = self._annealer(seed_from(sampler.random)).base_bias
+        fill = partial(sampler.impute, base_bias=base, sweeps=n_steps, draw=draw)
+        return like(X, self._over_visible(fill, X, source, allow_nan=True))
+
+    def _sampler_for(self, source: Source, random_state: Any) -> Sampler:
+        weight = self._tensors["weight"]
+        chunks = len(source.chunk_starts(weight.device, least_width=weight.shape[1]))
+        return self._sampler(self._next_seed(random_state), repeats=chunks)
 
     def _free_energy(self, rows: Tensor) -> Tensor:
         return likelihood.free_energy(rows, self._parameters(rows))
@@ -225,12 +234,12 @@ class BernoulliRBM(WeightedModel):
         if "chains" in self._tensors and self._course and self._course.steps_done:
             chains, sampler = self._tensors["chains"], self._sampler(seed)
             order = np.resize(sampler.random.permutation(len(chains)), count)
-            return sampler.visible_from(chains[torch.from_numpy(order)])
+            return sampler.visible_from(chains[upload(order, chains.device)])
         annealer = self._annealer(seed)
         ends, log_weights = annealer.forward(max(count, 64), 1000)
         # Weights correct the shares of the modes, but uneven ones would leave copies of a few chains.
         even = 1 / float(log_weights.softmax(0).square().sum()) > len(ends) / 10
-        return (annealer.resampled(ends, log_weights) if even else ends)[:count].bool()
+        return (annealer.resampled(ends, log_weights) if even else ends)[:count]
 
     def _anneal(self, chains: int, steps: int | None, random_state: Any) -> LogPartition:
         origin = self._own_seed if random_state is None else seed_from(random_state)

@@ -1,7 +1,9 @@
 """Which device a model runs on, and whether a job fits there."""
 
+import numpy as np
 import psutil
 import torch
+from torch import Tensor
 
 from fastrbm.errors import TooLargeError
 
@@ -23,6 +25,11 @@ def resolve_device(name: str | torch.device) -> torch.device:
             "GPUs. Use device='cpu' or 'auto', or install a CUDA build of PyTorch."
         )
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Does not wait for the device. CUDA stages pageable memory before it returns, so the array may then be freed."""
+    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 def free_bytes(device: torch.device) -> int:

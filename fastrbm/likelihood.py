@@ -11,12 +11,17 @@ from torch.nn.functional import pad, softplus
 
 from fastrbm import ops
 from fastrbm.data.sources import CHUNK_VALUES
-from fastrbm.training.loop import steps_between_waits
+from fastrbm.devices import upload
+from fastrbm.pacing import paced
+from fastrbm.sweeps import checked_sweeps_job, run_sweeps
+from fastrbm_kernels import select
 from fastrbm_kernels.state import Parameters, Tempering
 
 MOST_EXACT_UNITS = 25
 # A short round of annealing shows how many steps would make the interval this narrow.
 FIRST_STEPS, MOST_STEPS, WANTED_WIDTH = 1000, 16000, 0.5
+# On a GPU, a block of enumerated states is a few passes over 256 MB.
+_BLOCKS_BETWEEN_WAITS = 16
 
 
 @dataclass(frozen=True)
@@ -82,11 +87,11 @@ def enumerate_states(parameters: Parameters) -> Iterator[Tensor]:
     group = min(int(700 / (1 + float((weight.abs().sum(0) + hidden_bias.abs()).max()))), 16, hidden)
     padding = -hidden % max(group, 1)
     exp_b = pad(b.exp(), (0, 0, 0, padding))
-    for numbers in torch.arange(2 ** (visible - low), device=device).split(256):
+    for numbers in paced(torch.arange(2 ** (visible - low), device=device).split(256), device):
         high_bits = bits_of(numbers, visible - low).double()
         a = torch.addmm(hidden_bias, high_bits, weight[low:])
         high_terms, exp_minus_a = high_bits @ visible_bias[low:] + a.sum(1), pad(a, (0, padding)).neg().exp()
-        for index in range(len(numbers)):
+        for index in paced(range(len(numbers)), device, every=_BLOCKS_BETWEEN_WAITS):
             if group:
                 logs = (exp_b + exp_minus_a[index, :, None]).view(group, -1, 2**low).prod(0).log_()
             else:  # weights so large that an exponential would overflow
@@ -128,28 +133,21 @@ class Annealer:
             visible_bias.clamp(-3, 3),
             (visible_bias + weight.sum(1)).clamp(-3, 3),
         ):
-            self.base_bias = ((self.forward(64, 100)[0].sum(0) + 1) / 66).logit()
-            ends, log_weights = self.forward(64, 200)
+            self.base_bias = ((self.forward(64, 100, runs=3)[0].sum(0) + 1) / 66).logit()
+            ends, log_weights = self.forward(64, 200, runs=3)
             rates.append((ends.sum(0) + 0.5) / 65)
             found.append(self.base_log_partition + _log_mean(log_weights)[0])
         return ((weight.new_tensor(found) / 4).softmax(0)[:, None] * torch.stack(rates)).sum(0).logit()
 
-    def _anneal(self, visible: Tensor, ladder: Tensor) -> Tensor:
+    def _anneal(self, visible: Tensor, ladder: Tensor, runs: int) -> Tensor:
+        """`runs` is how many like this one the caller makes."""
         weight = self.parameters.weight
-        hidden, ladder = (
-            visible.new_empty(len(visible), weight.shape[1]),
-            ladder.to(weight)[:, None].expand(-1, len(visible)),
-        )
-        log_weights = weight.new_zeros(len(visible), dtype=torch.float64)
-        length = steps_between_waits(weight.device, 2, len(visible), weight.numel())
-        for start in range(0, len(ladder) - 1, length):
-            part = Tempering(ladder[start : start + length + 1], self.base_bias)
-            sweeps = len(part.inverse_temperatures) - 1
-            chains = ops.gibbs_sweeps(
-                visible, hidden, self.parameters, self.rng, sweeps, tempering=part, precision=self.precision
-            )
-            log_weights += chains.log_weights
-        return log_weights
+        sweeps = len(ladder) - 1
+        job = checked_sweeps_job(self.parameters, len(visible), visible.dtype, self.precision, tempered=True)
+        operation = select.choose(job, planned_steps=runs * sweeps).run
+        temperatures = ladder.to(weight.dtype).to(weight.device, non_blocking=True)
+        tempering = Tempering(temperatures[:, None].expand(-1, len(visible)), self.base_bias)
+        return run_sweeps(operation, visible, self.parameters, self.rng, sweeps, tempering=tempering)[1]
 
     def _rounding(self, visible: Tensor) -> Tensor:
         """log of the true model over the rounded one."""
@@ -165,21 +163,22 @@ class Annealer:
     @staticmethod
     def _ladder(steps: int) -> Tensor:
         """Denser near the model, where chains mix slowest."""
-        return 1 - torch.linspace(1, 0, steps + 1, dtype=torch.float64) ** 1.5
+        return 1 - torch.linspace(1, 0, steps + 1, dtype=torch.float64, device="cpu") ** 1.5
 
-    def forward(self, chains: int, steps: int) -> tuple[Tensor, Tensor]:
+    def forward(self, chains: int, steps: int, runs: int = 1) -> tuple[Tensor, Tensor]:
         """The ends of the runs, and log-weights whose exponentials have the mean Z / Z_base."""
-        visible = self.base_bias.new_zeros(chains, len(self.base_bias))  # the first sweep draws from the base exactly
-        log_weights = self._anneal(visible, self._ladder(steps))
+        # The first sweep draws from the base exactly.
+        visible = self.base_bias.new_zeros(chains, len(self.base_bias), dtype=torch.bool)
+        log_weights = self._anneal(visible, self._ladder(steps), runs)
         return visible, log_weights + self._rounding(visible)
 
-    def reverse(self, visible: Tensor, steps: int) -> Tensor:
+    def reverse(self, visible: Tensor, steps: int, runs: int = 1) -> Tensor:
         """From the model's own samples: log-weights whose exponentials have the mean Z_base / Z."""
-        return -self._rounding(visible) + self._anneal(visible.clone(), self._ladder(steps).flip(0))
+        return -self._rounding(visible) + self._anneal(visible.clone(), self._ladder(steps).flip(0), runs)
 
     def resampled(self, visible: Tensor, log_weights: Tensor) -> Tensor:
         chances = log_weights.softmax(0).cpu().numpy()
-        return visible[torch.from_numpy(self.random.choice(len(visible), len(visible), p=chances))]
+        return visible[upload(self.random.choice(len(visible), len(visible), p=chances), visible.device)]
 
 
 def _log_mean(log_weights: Tensor) -> tuple[float, float]:
@@ -198,9 +197,9 @@ def annealed_log_partition(
     """
     length = steps or FIRST_STEPS
     while True:
-        ends, log_weights = annealer.forward(chains, length)
+        ends, log_weights = annealer.forward(chains, length, runs=2)
         starts = annealer.resampled(ends, log_weights) if model_samples is None else model_samples
-        back, base = annealer.reverse(starts, length), annealer.base_log_partition
+        back, base = annealer.reverse(starts, length, runs=2), annealer.base_log_partition
         (up, up_error), (down, down_error) = _log_mean(log_weights), _log_mean(back)
         forward, reverse = base + up, base - down
         margin = 2 * max(up_error, down_error)

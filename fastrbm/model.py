@@ -31,9 +31,12 @@ def map_rows(
     widest: int,
     unit_interval: bool = False,
     allow_nan: bool = False,
+    keep_bool: bool = False,
 ) -> Tensor:
     """Checks the rows and applies `function` in fp32, or in fp64 to fp64. Host data's result stays on the host."""
     dtype, result = torch.promote_types(source.dtype, torch.float32), None
+    if keep_bool and source.dtype == torch.bool:
+        dtype = torch.bool
     home = source.tensor.device if source.tensor is not None and (isinstance(data, Tensor) or is_foreign(data)) else CPU
     with full_precision():
         for rows, chunk in source.chunks(device, widest):
@@ -177,10 +180,19 @@ class Model(storage.Saved, BaseEstimator):
             )
         return parameters
 
-    def _over_visible(self, function: Callable[[Tensor], Tensor], X: Any, allow_nan: bool = False) -> Tensor:
-        weight, source = self._parameters().weight, open_source(X)
+    def _open_visible(self, X: Any) -> Source:
+        self._parameters()
+        source = open_source(X)
         check_features(self, X, source)
-        return map_rows(function, X, source, weight.device, weight.shape[1], self._unit_interval, allow_nan)
+        return source
+
+    def _over_visible(
+        self, function: Callable[[Tensor], Tensor], X: Any, source: Source | None = None, **options: bool
+    ) -> Tensor:
+        """`source` is X, if that has been opened already. `options` are those of map_rows."""
+        source = source or self._open_visible(X)
+        weight = self._tensors["weight"]
+        return map_rows(function, X, source, weight.device, weight.shape[1], self._unit_interval, **options)
 
     def _over_hidden(self, function: Callable[[Tensor], Tensor], X: Any) -> Any:
         weight, source = self._parameters().weight, open_source(X)

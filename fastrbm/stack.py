@@ -15,7 +15,7 @@ from fastrbm.arrays import like
 from fastrbm.bernoulli_rbm import BernoulliRBM
 from fastrbm.data.feed import make_resident
 from fastrbm.data.sources import Source, open_source
-from fastrbm.devices import require_memory
+from fastrbm.devices import require_memory, upload
 from fastrbm.errors import is_auto
 from fastrbm.model import check_features, check_same_columns, map_rows, weighted_mean
 from fastrbm.rbm import RBM
@@ -128,11 +128,11 @@ class DeepBeliefNetwork(ClassNamePrefixFeaturesOutMixin, TransformerMixin, stora
         if layers != self.layers_:
             raise ValueError("ReLU layers are deterministic; only a stack of BernoulliRBMs has samples.")
         *lower, top = layers
-        states = torch.from_numpy(top.sample(n_samples, random_state=random_state, **options)).to(self._device())
+        states = upload(top.sample(n_samples, random_state=random_state, **options) > 0, self._device())
         for index, layer in reversed(list(enumerate(lower))):
             seed = layer._next_seed(None if random_state is None else (seed_from(random_state) + index + 1) % 2**63)
             states = layer._sampler(seed).visible_from(states)
-        return states.cpu().numpy()
+        return states.cpu().float().numpy()
 
     def to_torch(self) -> nn.Sequential:
         """Plain PyTorch layers, with their own copy of the parameters, that compute `transform`."""

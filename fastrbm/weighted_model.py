@@ -14,14 +14,21 @@ from fastrbm.adaptive_model import merged, random_weight
 from fastrbm.data.feed import Segment
 from fastrbm.data.shuffle import Batching
 from fastrbm.data.sources import Source
+from fastrbm.devices import upload
 from fastrbm.errors import check_choice, check_count, check_number, is_auto
 from fastrbm.likelihood import pseudo_likelihood
+from fastrbm.ops.checks import check_chains, check_state
 from fastrbm.rbm import RBM
 from fastrbm.sampling import Sampler
+from fastrbm.sweeps import checked_sweeps_job
+from fastrbm.tempering import Exchange
 from fastrbm.training import averaging
 from fastrbm.training.course import EXCHANGE, START, Course
 from fastrbm.training.job import Job
+from fastrbm.training.loop import Advance
 from fastrbm.training.ranks import Ranks
+from fastrbm.training.routes import STEPS_ROUTE, TEMPERING_ROUTE, Routes
+from fastrbm_kernels.job import updates_job
 from fastrbm_kernels.state import Parameters, UpdateRule, WeightedState
 
 Schedule = float | Callable[[float], float]
@@ -30,6 +37,7 @@ _FEWEST_ROWS_TO_HOLD_OUT = 30
 # With averaging, the rate falls only to this share of its start: the chains need it to keep moving.
 FINAL_RATE = 0.5
 LIVE = "live."
+_CHAIN_AVERAGES = ("weight_average", "visible_average", "hidden_average")
 
 
 def _tabulate(name: str, schedule: Callable[[float], float], fractions: np.ndarray, interval: str) -> np.ndarray:
@@ -155,12 +163,11 @@ class WeightedModel(RBM):
                 self._starting_points(len(tensors["chains"]), course.seed), 1
             )
         elif not is_auto(self.n_chains) and self.n_chains != len(tensors["chains"]):
-            tensors["chains"] = tensors["chains"][torch.arange(int(self.n_chains)) % len(tensors["chains"])]
+            places = np.arange(int(self.n_chains)) % len(tensors["chains"])
+            tensors["chains"] = tensors["chains"][upload(places, job.device)]
 
-    def _sampler(self, seed: int) -> Sampler:
-        parameters = self._parameters()
-        rng = ops.random_state(seed, parameters.weight.device)
-        return Sampler(parameters, rng, np.random.default_rng(seed), self.precision)
+    def _sampler(self, seed: int, repeats: int = 1) -> Sampler:
+        return Sampler(self._parameters(), seed, self.precision, repeats)
 
     def _starting_points(self, count: int, seed: int) -> Tensor:
         """Visible states near the model's distribution."""
@@ -185,13 +192,30 @@ class WeightedModel(RBM):
         """An average would blur the exact zeros of an L1 prior, and a rate that the user gave means plain PCD."""
         return is_auto(self.learning_rate) and not self.l1 if is_auto(self.averaging) else bool(self.averaging)
 
-    def _live_parameters(self) -> Parameters:
+    def _live_names(self) -> list[str]:
         """What the updates change. With averaging, the model's own parameters are the average of these."""
+        return [LIVE + name if LIVE + name in self._tensors else name for name in self._kept]
+
+    def _state(self, share: slice) -> WeightedState:
+        state = WeightedState._make(self._tensors[name] for name in (*self._live_names(), *WeightedState._fields[3:]))
+        return state._replace(chains=state.chains[share])
+
+    def _start_steps(self) -> list[str]:
         if not self._averages:
             self._restart_from_kept()
         elif LIVE + "weight" not in self._tensors:
             self._tensors.update({LIVE + name: self._tensors[name].clone() for name in self._kept})
-        return Parameters(*(self._tensors.get(LIVE + name, self._tensors[name]) for name in self._kept))
+        names = {*self._kept, *self._live_names(), "chains", "rng"}
+        if self.n_temperatures > 1:
+            names.add("ladder")
+        if self.beta != 1:  # otherwise the next update replaces them, so they need no copy
+            names.update(_CHAIN_AVERAGES)
+        return sorted(names)
+
+    def _go_back_to(self, last_good: dict[str, Tensor]) -> None:
+        super()._go_back_to(last_good)
+        for name in _CHAIN_AVERAGES:
+            self._tensors[name].nan_to_num_()  # even with no weight, a NaN would spoil the next average
 
     def _restart_from_kept(self) -> None:
         for name in self._kept:
@@ -208,58 +232,87 @@ class WeightedModel(RBM):
     def _export(self) -> None:
         self._facts["signature"] = self._signature()
 
-    def _advance(self, segment: Segment, fractions: np.ndarray, steps_done: int, ranks: Ranks) -> Tensor:
-        assert self._course is not None
-        data, live, share = (
-            segment.data[0],
-            self._live_parameters(),
-            ranks.share_of_chains(len(self._tensors["chains"])),
+    def _prepare(self, job: Job, course: Course, routes: Routes) -> Advance:
+        ranks = job.ranks
+        chain_count = len(self._tensors["chains"])
+        share = ranks.share_of_chains(chain_count)
+        rule = UpdateRule(
+            sweeps=self._sweeps if self.n_temperatures == 1 else 1,
+            l1=float(self.l1),
+            l2=float(self.l2),
+            centered=bool(self.centered),
+            sampled_hidden=self.chain_statistic == "sample",
         )
-        state = WeightedState(*live, *(self._tensors[name] for name in WeightedState._fields[3:]))
-        state, averages = state._replace(chains=state.chains[share]), [self._tensors[name] for name in self._kept]
-        rates, betas = torch.from_numpy(self._schedules(fractions, steps_done)).to(data.device, non_blocking=True)
-        sweeps = self._sweeps if self.n_temperatures == 1 else 1
-        rule = UpdateRule(sweeps, float(self.l1), float(self.l2), bool(self.centered), self.chain_statistic == "sample")
-        options: dict[str, Any] = {
-            "first_chain": share.start,
-            "distributed": ranks.size > 1,
-            "precision": self.precision,
-        }
+        whole = self._state(slice(None))
+        check_state(WeightedState, whole)
+        check_chains(whole.chains, whole.rng, self._sweeps, first_chain=0, weight=whole.weight, shared=False)
+        work = updates_job(
+            whole.weight,
+            data_type=job.delivered_types[0],
+            chain_type=whole.chains.dtype,
+            rows=job.most_rows_a_rank(course),
+            chains=ranks.most_chains_a_rank(chain_count),
+            rule=rule,
+            highest=self.precision == "highest",
+            distributed=ranks.size > 1,
+        )
+        run_updates = routes.choose(STEPS_ROUTE, work, job.planned_steps(course))
+        temper = self._prepare_tempering(ranks, course, routes) if self.n_temperatures > 1 else None
 
-        last, shares = steps_done + segment.steps, {}
-        if self._averages:
-            shares = dict(averaging.stretches(steps_done, last, self._course.first_step, self._course.last_step))
-        stops = range(steps_done + 1, last + 1) if self.n_temperatures > 1 else shares or [last]
-        rows, applied = Batching(len(segment.order), segment.steps), []
-        for first, stop in pairwise([0, *(step - steps_done for step in stops)]):
-            if self.n_temperatures > 1:
-                self._temper(live, share, steps_done + first)
-            order = segment.order[rows.start(first) : rows.start(stop)]
-            applied.append(
-                ops.weighted_updates(data, order, rates[first:stop], betas[first:stop], state, rule, **options)[1]
-            )
-            if shares.get(steps_done + stop):
-                for average, value in zip(averages, live, strict=True):
-                    average.lerp_(value, shares[steps_done + stop])
-        return torch.where(torch.cat(applied), rates, torch.nan)[:, None]
+        def advance(segment: Segment, fractions: np.ndarray, steps_done: int) -> Tensor:
+            state = self._state(share)
+            rates, betas = upload(self._schedules(fractions, steps_done), job.device)
+            last = steps_done + segment.steps
+            looks = {}
+            if self._averages:
+                looks = dict(averaging.stretches(steps_done, last, course.first_step, course.last_step))
+            stops = range(steps_done + 1, last + 1) if temper else looks or [last]
+            rows = Batching(len(segment.order), segment.steps)
+            applied = []
+            for first, stop in pairwise([0, *(step - steps_done for step in stops)]):
+                if temper:
+                    temper(state, steps_done + first)
+                order = segment.order[rows.start(first) : rows.start(stop)]
+                schedules = rates[first:stop], betas[first:stop]
+                applied.append(
+                    run_updates(segment.data[0], order, *schedules, state, rule, share.start, ranks.all_reduce)
+                )
+                if look := looks.get(steps_done + stop):
+                    for name in self._kept:
+                        self._tensors[name].lerp_(getattr(state, name), look)
+            return torch.where(torch.cat(applied), rates, torch.nan)[:, None]
 
-    def _temper(self, live: Parameters, share: slice, step: int) -> None:
-        """Replaces this rank's chains by the coldest rung of their ladders."""
-        assert self._course is not None
-        tensors, random = self._tensors, np.random.default_rng((self._course.seed, EXCHANGE, step))
-        shape = (len(tensors["chains"]), self.n_temperatures)
+        return advance
+
+    def _prepare_tempering(self, ranks: Ranks, course: Course, routes: Routes) -> Callable[[WeightedState, int], None]:
+        """A function that replaces this rank's chains by the coldest rung of their ladders, at a given step."""
+        tensors = self._tensors
+        chain_count = len(tensors["chains"])
+        share = ranks.share_of_chains(chain_count)
+        work = checked_sweeps_job(
+            self._parameters(),
+            chains=ranks.most_chains_a_rank(chain_count) * self.n_temperatures,
+            dtype=tensors["chains"].dtype,
+            precision=self.precision,
+            tempered=True,
+        )
+        operation = routes.choose(TEMPERING_ROUTE, work, planned_steps=None)
+        shape = (chain_count, self.n_temperatures)
         if "ladder" not in tensors or tensors["ladder"].shape[:2] != shape:
-            tensors["ladder"] = (
-                self._sampler(self._course.seed).visible_from(tensors["chains"])[:, None].repeat(1, shape[1], 1)
-            )
-        if share.start == share.stop:
-            tensors["rng"][1] += 2 * self._sweeps
-            return
-        sampler = Sampler(live, tensors["rng"], random, self.precision)
-        noise, base = 1 - random.random(shape)[share], base_bias(tensors["moments"])
-        tensors["chains"][share] = sampler.exchange(
-            tensors["ladder"][share], base, self._sweeps, step, noise, share.start
-        )
+            visible = self._sampler(course.seed).visible_from(tensors["chains"])
+            tensors["ladder"] = visible[:, None].repeat(1, self.n_temperatures, 1)
+        base = base_bias(tensors["moments"])
+        exchange = Exchange(operation, tensors["ladder"][share], base, self._sweeps, first_chain=share.start)
+
+        def temper(state: WeightedState, step: int) -> None:
+            if not len(state.chains):  # the draw number must keep up with the other ranks'
+                state.rng[1] += 2 * self._sweeps
+                return
+            noise = 1 - np.random.default_rng((course.seed, EXCHANGE, step)).random(shape)[share]
+            live = Parameters(state.weight, state.visible_bias, state.hidden_bias)
+            state.chains.copy_(exchange.round(live, state.rng, turn=step, noise=noise))
+
+        return temper
 
     def _join_chains(self, ranks: Ranks) -> None:
         for name in ("chains", "ladder") if ranks.size > 1 else ():

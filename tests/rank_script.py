@@ -4,11 +4,14 @@ import os
 import signal
 import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
+import pytest
+from route_spy import spy_on_routes
 from sklearn.base import clone
 
-from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluLayer, ReluRBM, ops
+from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluLayer, ReluRBM
 from fastrbm.training import loop
 
 DATA = np.random.default_rng(0).random((101, 13)).astype(np.float32) ** 3
@@ -36,23 +39,27 @@ def main(job, folder):
     warnings.simplefilter("ignore")
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     shard = DATA[BOUNDS[size][rank] : BOUNDS[size][rank + 1]].copy()
+    patch = pytest.MonkeyPatch()
     if job == "compare":
+        choices = spy_on_routes(patch)
         for name, model in SHARED.items():
             distributed(model).fit(DATA, DATA[:, :2]).save(f"{folder}/{name} {rank}")
         for name, model in SHARDED.items():
             distributed(model).fit(shard).save(f"{folder}/{name} {rank}")
         distributed(SHARED["stable"]).set_params(batch_size=1).fit(shard).save(f"{folder}/small batches {rank}")
+        collective = [repr(choice.job) for choice in choices if choice.gather is not None]
+        Path(folder, f"jobs {rank}").write_text("\n".join(collective))
         return
     if job == "bad data":
         shard[0, 0] = np.nan if rank else 0
-    update, calls = ops.weighted_updates, iter(range(10**9))
+    calls = iter(range(10**9))
 
-    def interrupted(*arguments, **options):
+    def interrupt(_job, _arguments):
         if rank == 1 and next(calls) == 7:
             os.kill(os.getpid(), signal.SIGKILL if job == "dies" else signal.SIGTERM)
-        return update(*arguments, **options)
 
-    ops.weighted_updates, loop.steps_between_waits = interrupted, lambda *_: 4
+    spy_on_routes(patch, interrupt)
+    loop.steps_between_waits = lambda *_: 4
     rows = DATA if job == "stops" else shard
     distributed(SHARED["bernoulli"]).set_params(n_iter=6).fit(rows, checkpoint=f"{folder}/checkpoint")
 

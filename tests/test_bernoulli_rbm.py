@@ -4,6 +4,7 @@ import sklearn.neural_network
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from route_spy import spy_on_routes
 from sklearn.datasets import load_digits
 
 from fastrbm import BernoulliRBM, TrainingWarning, interop, ops
@@ -117,12 +118,8 @@ def test_a_whole_n_iter_runs_every_epoch_and_keeps_the_best_parameters():
 
 
 def test_rows_held_out_by_default_are_trained_on_in_the_end(monkeypatch):
-    seen, update = set(), ops.weighted_updates
-    monkeypatch.setattr(
-        ops,
-        "weighted_updates",
-        lambda data, order, *a, **k: (seen.update(order.tolist()), update(data, order, *a, **k))[1],
-    )
+    seen = set()
+    spy_on_routes(monkeypatch, lambda job, arguments: seen.update(arguments[1].tolist()))
     model = BernoulliRBM(16, random_state=0).fit(np.random.default_rng(0).random((100, 40)) < 0.5)
     assert "validation_score" in model.history_ and seen == set(range(100))
 

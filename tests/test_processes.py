@@ -43,6 +43,9 @@ def test_ranks_give_the_result_of_one_process(size, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={size}"]
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     subprocess.run([*torchrun, *meeting, rank_script.__file__, "compare", tmp_path], check=True, timeout=400)
+    (jobs,) = {(tmp_path / f"jobs {rank}").read_text() for rank in range(size)}
+    assert jobs.count("distributed=True") == len(SHARED) + len(SHARDED) + 2  # the stack's second layer, small batches
+    assert jobs.count("tempered=True") == 1
     for name, model in {**SHARED, **SHARDED, "small batches": None}.items():
         first, *others = (load(tmp_path / f"{name} {rank}", "cpu") for rank in range(size))
         assert all(np.array_equal(outputs(first), outputs(other)) for other in others), name

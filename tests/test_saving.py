@@ -8,10 +8,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import safetensors.torch
+from route_spy import spy_on_routes
 from sklearn.base import clone
 
-from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluLayer, ReluRBM, load, ops, storage
+from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluLayer, ReluRBM, load, storage
 from fastrbm.training import loop
+from fastrbm_kernels.job import SWEEPS
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastrbm.TrainingWarning")
 DATA = (np.random.default_rng(0).random((90, 20)) < 0.5).astype(np.float32)
@@ -50,16 +52,14 @@ def test_column_names_and_numpy_settings_survive(tmp_path):
 
 
 def signal_at(monkeypatch, number, call):
-    """Raises the signal during the given call of a training operator."""
+    """Raises the signal during the given launch of training steps."""
     calls = iter(range(1, 10**9))
-    for name in ("adaptive_steps", "weighted_updates"):
 
-        def counted(*arguments, original=getattr(ops, name), **options):  # noqa: B008
-            if next(calls) == call:
-                signal.raise_signal(number)
-            return original(*arguments, **options)
+    def before(job, arguments):
+        if job.operation != SWEEPS and next(calls) == call:
+            signal.raise_signal(number)
 
-        monkeypatch.setattr(ops, name, counted)
+    spy_on_routes(monkeypatch, before)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -11,11 +11,21 @@ from torch import Tensor
 from fastrbm.data import shuffle
 from fastrbm.data.shuffle import Batching, EpochOrder
 from fastrbm.data.sources import Source, tensor_source
-from fastrbm.devices import free_bytes
+from fastrbm.devices import free_bytes, upload
 
 
 def _compact(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.float64 else dtype
+
+
+def _lies_on(source: Source, device: torch.device) -> bool:
+    return source.tensor is not None and source.tensor.device == device and source.tensor.is_contiguous()
+
+
+def delivered_types(sources: list[Source], device: torch.device) -> list[torch.dtype]:
+    """The types of the data in a Feed's segments."""
+    resident = all(_lies_on(source, device) for source in sources)
+    return [source.dtype if resident else _compact(source.dtype) for source in sources]
 
 
 def make_resident(source: Source, device: torch.device, reserved: int = 0, computed: bool = False) -> Source:
@@ -23,7 +33,7 @@ def make_resident(source: Source, device: torch.device, reserved: int = 0, compu
 
     A CPU gains little from a second copy, so it takes in only one window's worth, or rows that are `computed`.
     """
-    if source.tensor is not None and source.tensor.device == device and source.tensor.is_contiguous():
+    if _lies_on(source, device):
         return source
     dtype, values = _compact(source.dtype), source.rows * source.width
     worthwhile = device.type == "cuda" or computed or source.tensor is not None or values <= shuffle.WINDOW_VALUES
@@ -64,9 +74,8 @@ class Feed:
     ) -> None:
         self.sources, self.batching, self.device, self.key = sources, batching, device, key
         self.weights, self.share = weights, share
-        self.resident = [
-            s.tensor for s in sources if s.tensor is not None and s.tensor.device == device and s.tensor.is_contiguous()
-        ]
+        self.types = delivered_types(sources, device)
+        self.resident = [source.gathered(device) for source in sources if _lies_on(source, device)]
         self.streams = len(self.resident) < len(sources)
         window_rows = max(shuffle.WINDOW_VALUES // sum(source.width for source in sources), 1)
         in_blocks = any(source.on_disk for source in sources) and sources[0].rows > window_rows
@@ -77,8 +86,14 @@ class Feed:
         self._order: tuple[int, EpochOrder] | None = None
         self._window: _Window | None = None
         self._ahead: Future[_Window] | None = None
-        self._reader = ThreadPoolExecutor(1, "fastrbm-feed")
         self._copies = torch.cuda.Stream(device) if self.streams and device.type == "cuda" else None
+        self._reader = ThreadPoolExecutor(1, "fastrbm-feed", initializer=self._start_reader)
+
+    def _start_reader(self) -> None:
+        """A new thread starts on GPU 0, where pinning memory would make a context."""
+        if self._copies is not None:
+            torch.cuda.set_device(self.device)
+            torch.cuda.set_stream(self._copies)
 
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)
@@ -95,41 +110,43 @@ class Feed:
         last_step = min(first_step + self.window_steps, self.batching.steps)
         rows = self._rows(epoch, first_step, last_step)
         if not self.streams:
-            order = torch.from_numpy(rows).to(self.device, non_blocking=True)
-            return _Window(epoch, first_step, last_step, self.resident, order)
+            return _Window(epoch, first_step, last_step, self.resident, upload(rows, self.device))
         ascending, places = np.unique(rows, return_inverse=True)
-        with torch.cuda.stream(self._copies):
-            data = [source.read(ascending).contiguous() for source in self.sources] + [torch.from_numpy(places)]
-            if self._copies is not None:
-                data = [self._pinned(tensor) for tensor in data]
-                if after is not None:
-                    after.synchronize()  # the window before last is done with, so two are on the device at most
-                data = [tensor.to(self.device, non_blocking=True) for tensor in data]
-                self._copies.synchronize()
-        return _Window(epoch, first_step, last_step, [tensor.to(self.device) for tensor in data[:-1]], data[-1])
+        data = [
+            self._staged(source.read(ascending), dtype) for source, dtype in zip(self.sources, self.types, strict=True)
+        ]
+        order = self._staged(torch.from_numpy(places), torch.int64)
+        if after is not None:
+            after.synchronize()  # the window before last is done with, so two are on the device at most
+        data = [tensor.to(self.device, non_blocking=self._copies is not None) for tensor in data]
+        order = order.to(self.device, non_blocking=True)
+        if self._copies is not None:
+            self._copies.synchronize()
+        return _Window(epoch, first_step, last_step, data, order)
 
-    @staticmethod
-    def _pinned(tensor: Tensor) -> Tensor:
-        """PyTorch's host allocator hands the same pinned buffers out again."""
-        if tensor.is_cuda:
-            return tensor
-        return torch.empty(tensor.shape, dtype=_compact(tensor.dtype), pin_memory=True).copy_(tensor)
+    def _staged(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """Pinned, if it is to go from the host to a GPU. PyTorch hands the same pinned buffers out again."""
+        if self._copies is None or tensor.is_cuda:
+            return tensor.to(dtype).contiguous()
+        return torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=True).copy_(tensor)
 
     def _turn_to(self, epoch: int, first_step: int) -> _Window:
         self._window = None
-        window, queued = self._ahead.result() if self._ahead else None, None
+        if not self.streams:
+            return self._load(epoch, first_step)
+        window = self._ahead.result() if self._ahead else None
         if window is None or (window.epoch, window.first_step) != (epoch, first_step):
             if self._copies is not None:
                 self._copies.wait_stream(torch.cuda.current_stream(self.device))
-            window = self._load(epoch, first_step)
+            window = self._reader.submit(self._load, epoch, first_step).result()
+        queued = None
         if self._copies is not None:
             stream = torch.cuda.current_stream(self.device)
             queued = stream.record_event()
             for tensor in (*window.data, window.order):
                 tensor.record_stream(stream)
-        if self.streams:
-            following = (epoch, window.last_step) if window.last_step < self.batching.steps else (epoch + 1, 0)
-            self._ahead = self._reader.submit(self._load, *following, queued)
+        following = (epoch, window.last_step) if window.last_step < self.batching.steps else (epoch + 1, 0)
+        self._ahead = self._reader.submit(self._load, *following, queued)
         return window
 
     def _own_rows_before(self, step: int) -> int:

@@ -14,7 +14,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from fastrbm.arrays import as_tensor, is_foreign
 from fastrbm.data.spool import spool
+from fastrbm.devices import upload
 from fastrbm.ops.checks import DATA_TYPES
+from fastrbm.pacing import paced
 
 # Values handled at a time by a pass over the data: within the cache on a CPU, worth a launch on a GPU.
 CHUNK_VALUES = {"cpu": 2**19, "cuda": 2**22}
@@ -33,10 +35,13 @@ class Source:
     labels: np.ndarray | None = None
     vector: bool = False  # the user gave one column as a 1D array
 
+    def chunk_starts(self, device: torch.device, least_width: int = 1) -> range:
+        return range(0, self.rows, max(CHUNK_VALUES[device.type] // max(self.width, least_width), 16))
+
     def chunks(self, device: torch.device, least_width: int = 1) -> Iterator[tuple[slice, Tensor]]:
-        length = max(CHUNK_VALUES[device.type] // max(self.width, least_width), 16)
-        for start in range(0, self.rows, length):
-            rows = slice(start, min(start + length, self.rows))
+        starts = self.chunk_starts(device, least_width)
+        for start in paced(starts, device):
+            rows = slice(start, min(start + starts.step, self.rows))
             yield rows, self.read(rows).to(device)
 
     def mapped(self, function: Callable[[Tensor], Tensor], width: int, device: torch.device) -> "Source":
@@ -70,11 +75,7 @@ def _from_numpy(array: np.ndarray) -> Tensor:
 
 def tensor_source(tensor: Tensor, on_disk: bool = False) -> Source:
     def read(rows: slice | np.ndarray) -> Tensor:
-        return (
-            tensor[rows]
-            if isinstance(rows, slice)
-            else tensor.index_select(0, torch.from_numpy(rows).to(tensor.device))
-        )
+        return tensor[rows] if isinstance(rows, slice) else tensor.index_select(0, upload(rows, tensor.device))
 
     return Source(*tensor.shape, tensor.dtype, read, tensor, on_disk)  # type: ignore[call-arg,arg-type]
 

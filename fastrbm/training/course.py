@@ -43,6 +43,16 @@ class Course:
     def last_step(self) -> int:
         return self.steps_done + (self.epochs - self.epoch) * self.steps_per_epoch - self.step
 
+    def add_open_ended_epoch(self) -> None:
+        """What partial_fit trains. It ends any fit that was under way."""
+        self.open_ended = True
+        self.epochs = self.epoch + 1
+        self.held_fraction = 0.0
+        self.holding = False
+        self.step = 0
+        self.log_sums = []
+        self.first_step = self.steps_done
+
     def fractions(self, epoch: int, step: int, steps: int) -> np.ndarray:
         """How much of the training is done at the start of each of these steps."""
         if self.open_ended:

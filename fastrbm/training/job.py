@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from fastrbm.data.checks import Summary
-from fastrbm.data.feed import Feed
+from fastrbm.data.feed import Feed, delivered_types
 from fastrbm.data.shuffle import Batching
 from fastrbm.data.sources import Source
+from fastrbm.devices import upload
 from fastrbm.training.course import HOLD_OUT, PROBE, SHUFFLE, Course
 from fastrbm.training.ranks import Ranks
 
@@ -62,14 +63,32 @@ class Job:
         held = self._held(course)
         return self.weights if held is None else (1.0 if self.weights is None else self.weights) - held
 
-    def feed(self, course: Course) -> Feed:
-        """Also fixes the course's steps an epoch."""
+    def _epoch(self, course: Course, holding: bool) -> tuple[list[int], int]:
+        """The rows that an epoch draws from each shard, and its steps."""
         total_weight = sum(weight for _, weight in self.shards)
         draws = [
-            max(round(self.rows * weight / total_weight) - round(course.held_fraction * rows) * course.holding, 1)
+            max(round(self.rows * weight / total_weight) - round(course.held_fraction * rows) * holding, 1)
             for rows, weight in self.shards
         ]
-        course.steps_per_epoch = min(math.ceil(sum(draws) / course.batch_size), max(draws))
+        return draws, min(math.ceil(sum(draws) / course.batch_size), max(draws))
+
+    def planned_steps(self, course: Course) -> int | None:
+        """In the whole fit, unless it stops early. A stream has no known end."""
+        return None if course.open_ended else course.epochs * self._epoch(course, holding=False)[1]
+
+    def most_rows_a_rank(self, course: Course) -> int:
+        """In any batch, on any rank, before or after the held-out rows rejoin."""
+        epochs = [self._epoch(course, holding) for holding in (True, False)]
+        rows = max(math.ceil(max(draws) / steps) for draws, steps in epochs)
+        return math.ceil(rows / self.ranks.size) if len(self.shards) == 1 else rows
+
+    @property
+    def delivered_types(self) -> list[torch.dtype]:
+        return delivered_types(self.sources, self.device)
+
+    def feed(self, course: Course) -> Feed:
+        """Also fixes the course's steps an epoch."""
+        draws, course.steps_per_epoch = self._epoch(course, course.holding)
         share = (self.ranks.rank, self.ranks.size) if len(self.shards) == 1 else (0, 1)
         batching, key = Batching(draws[self._shard], course.steps_per_epoch), (course.seed, SHUFFLE, self._shard)
         weights = self._weights_without_held(course) if course.holding else self.weights
@@ -86,7 +105,8 @@ class Job:
         else:
             rows = random.choice(len(weights), most, p=weights / weights.sum())
         ascending, places = np.unique(rows, return_inverse=True)
-        sample = [source.read(ascending)[torch.from_numpy(places)].to(self.device, torch.float32) for source in sources]
+        order = upload(places, self.device)
+        sample = [source.read(ascending).to(self.device, torch.float32)[order] for source in sources]
         if len(self.shards) > 1:
             parts = self.ranks.gather([tensor.cpu() for tensor in sample])
             sample = [torch.cat(tensors).to(self.device) for tensors in zip(*parts, strict=True)]

@@ -11,14 +11,21 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from fastrbm.data.feed import Segment
 from fastrbm.errors import DivergenceError
+from fastrbm.pacing import steps_between_waits
 from fastrbm.training import monitor
 from fastrbm.training.course import Course
 from fastrbm.training.job import Job
+from fastrbm.training.routes import Routes
 from fastrbm.training.signals import StopRequest, deferred_signals
+from fastrbm.training.undo import Undo
 
 if TYPE_CHECKING:
     from fastrbm.training.trainable import Trainable
+
+# Queues a segment's steps, given the fraction of training done at each and the steps so far. Returns a log row a step.
+Advance = Callable[[Segment, np.ndarray, int], Tensor]
 
 
 @dataclass(frozen=True)
@@ -27,47 +34,46 @@ class Checkpoints:
     seconds: float
 
 
-def steps_between_waits(device: torch.device, products: int, rows: int, weights: int) -> int:
-    """Aims at 50 ms on a GPU, for Ctrl-C and display watchdogs. A count, not a clock, so that ranks agree."""
-    if device.type == "cuda":
-        return max(int(0.05 / (products * (5e-6 + 2 * (rows + 64) * weights / 1e14))), 1)
-    return max(int(0.2 / (products * (3e-5 + 2 * (rows + 16) * weights / 1e11))), 1)
-
-
 class Loop:
-    def __init__(self, model: "Trainable", job: Job, course: Course, checkpoints: Checkpoints | None) -> None:
+    def __init__(
+        self, model: "Trainable", job: Job, course: Course, checkpoints: Checkpoints | None, undo: Undo
+    ) -> None:
         self.model, self.job, self.course, self.checkpoints = model, job, course, checkpoints
+        self.undo = undo
         self.queued: list[Tensor] = []  # logs of steps that the course does not count yet
-        self.last_good: dict[str, Tensor] = {}
+        self.last_good: dict[str, Tensor] = {}  # what those steps change, as it was before them
         self.last_written = time.monotonic()
 
-    def run(self) -> None:
+    def run(self, resuming: bool = False) -> None:
         model, course = self.model, self.course
+        if course.finished:
+            return
+        # Choosing a route can take seconds, in which Ctrl-C must not be held back.
+        advance = model._prepare(self.job, course, Routes(model._facts, self.job.ranks, resuming))
         hidden = not model.verbose or self.job.ranks.rank > 0
         with deferred_signals() as stop, tqdm(desc=model._label, unit=" steps", unit_scale=True, disable=hidden) as bar:
             try:
-                while not course.finished and self._run_with_one_feed(stop, bar):
+                while not course.finished and self._run_with_one_feed(advance, stop, bar):
                     pass
             except BaseException:
-                best = {name: tensor for name, tensor in model._tensors.items() if name.startswith(monitor.BEST)}
-                model._tensors = {**best, **self.last_good} if self.last_good else model._tensors
+                model._go_back_to(self.last_good)
                 raise
             finally:
                 model._export()
 
-    def _run_with_one_feed(self, stop: StopRequest, bar: tqdm) -> bool:
+    def _run_with_one_feed(self, advance: Advance, stop: StopRequest, bar: tqdm) -> bool:
         """Until the run ends, or held-out rows rejoin it. False if it was asked to stop."""
         model, course, device = self.model, self.course, self.job.device
         holding, rows = course.holding, model._rows_in_flight(course.batch_size)
         interval = steps_between_waits(device, model._products, rows, model._tensors["weight"].numel())
-        self._remember()
         with closing(self.job.feed(course)) as feed:
             while not course.finished and course.holding == holding:
+                self.last_good = {name: model._tensors[name].clone() for name in model._start_steps()}
                 epoch, step, steps_done, waits = course.epoch, course.step, course.steps_done, False
                 while not waits:
                     segment = feed.segment(epoch, step, interval - steps_done % interval)
                     fractions = course.fractions(epoch, step, segment.steps)
-                    self.queued.append(model._advance(segment, fractions, steps_done, self.job.ranks))
+                    self.queued.append(advance(segment, fractions, steps_done))
                     steps_done, step = steps_done + segment.steps, (step + segment.steps) % course.steps_per_epoch
                     epoch += step == 0
                     due = step == 0 and monitor.is_due(course, epoch, steps_done)
@@ -78,21 +84,25 @@ class Loop:
                     return False
         return True
 
-    def _remember(self) -> None:
-        self.last_good = {}  # frees the old copy first
-        tensors = self.model._tensors
-        self.last_good = {name: tensor.clone() for name, tensor in tensors.items() if not name.startswith(monitor.BEST)}
+    def _fetch_log(self) -> np.ndarray | None:
+        """The queued steps' log, or None if it or a parameter is not finite. One copy brings both, for one wait."""
+        log = torch.cat(self.queued)
+        self.queued = []
+        extremes = [end[None] for name in self.model._kept for end in torch.aminmax(self.model._tensors[name])]
+        values = torch.cat([log.flatten(), *extremes]).cpu().double().numpy()
+        return values[: log.numel()].reshape(log.shape) if np.isfinite(values).all() else None
 
     def _settle(self, due: bool) -> None:
         """Waits for the queued steps, and counts them if all is finite."""
         model, course = self.model, self.course
-        extremes = torch.stack([end for name in model._kept for end in torch.aminmax(model._tensors[name])])
-        log, self.queued = torch.cat(self.queued).cpu().double().numpy(), []
-        if not (np.isfinite(log).all() and extremes.isfinite().all()):
+        log = self._fetch_log()
+        if log is None:
             raise DivergenceError(
                 f"Training turned non-finite after step {course.steps_done:,}, in epoch {course.epoch + 1}. The model "
                 f"keeps the last good parameters. {model._divergence_cure}"
             )
+        self.last_good = {}
+        self.undo.commit()
         while len(log):
             part, log = np.split(log, [course.steps_per_epoch - course.step])
             course.log_sums = (part.sum(0) + (course.log_sums or 0)).tolist()
@@ -106,7 +116,6 @@ class Loop:
                     monitor.act_on(latest, model, course)
                 else:
                     course.record(means)
-        self._remember()
 
     def _show(self, bar: tqdm) -> None:
         course = self.course

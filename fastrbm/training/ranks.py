@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastrbm_kernels.state import CHAIN_ALIGNMENT
+from fastrbm_kernels.state import CHAIN_ALIGNMENT, AllReduce
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,11 @@ class Ranks:
     def max(self, tensor: Tensor) -> Tensor:
         return tensor if self.size == 1 else self._reduced(tensor, dist.ReduceOp.MAX)
 
+    @property
+    def all_reduce(self) -> AllReduce | None:
+        """As a route takes it."""
+        return dist.all_reduce if self.size > 1 else None
+
     def gather(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
@@ -42,6 +47,10 @@ class Ranks:
         blocks = -(-chains // CHAIN_ALIGNMENT)
         start, stop = (blocks * rank // self.size * CHAIN_ALIGNMENT for rank in (self.rank, self.rank + 1))
         return slice(start, min(stop, chains))
+
+    def most_chains_a_rank(self, chains: int) -> int:
+        shares = (Ranks(rank, self.size).share_of_chains(chains) for rank in range(self.size))
+        return max(share.stop - share.start for share in shares)
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -11,22 +11,25 @@ import numpy as np
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from fastrbm.data.checks import Scan, check_weights, same_data
-from fastrbm.data.feed import Segment, make_resident
+from fastrbm.data.feed import make_resident
 from fastrbm.data.sources import Source, open_source
 from fastrbm.devices import require_memory, resolve_device
 from fastrbm.errors import TrainingWarning, check_choice, check_count, check_number, is_auto
 from fastrbm.model import Model, check_features, check_same_columns
 from fastrbm.ops import PRECISIONS
-from fastrbm.ops.checks import MOST_UNITS
+from fastrbm.ops.checks import MOST_ROWS, MOST_UNITS
 from fastrbm.storage import check_writable
 from fastrbm.training import monitor
 from fastrbm.training.course import Course
 from fastrbm.training.job import Job
-from fastrbm.training.loop import Checkpoints, Loop
+from fastrbm.training.loop import Advance, Checkpoints, Loop
 from fastrbm.training.ranks import Ranks, choose_local_gpu, join_ranks
+from fastrbm.training.routes import STEPS_ROUTE, Routes
+from fastrbm.training.undo import Undo
 from fastrbm_kernels.precision import full_precision
 
 Path = str | os.PathLike[str]
@@ -86,24 +89,28 @@ class Trainable(Model):
     @full_precision()
     def _fit(self, X: Any, y: Any, sample_weight: Any, validation: Any, checkpoints: Checkpoints | None) -> Self:
         job = self._job(X, y, sample_weight, validation, fresh=True)
-        course = self._begin(X, job)
-        return self._run(job, course, checkpoints)
+        with Undo(self) as undo:
+            course = self._begin(X, job)
+            Loop(self, job, course, checkpoints, undo).run()
+        self._diagnose(job, course)
+        return self
 
     @full_precision()
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """One shuffled pass over X, going on from where the model stands."""
         fresh = not self.__sklearn_is_fitted__()
         job = self._job(X, y, sample_weight, None, fresh)
-        if fresh:
-            course = self._begin(X, job, stream=True)
-        else:
-            course = self._course or self._plan(job, stream=True)
-            self._take_up(job, course)
-            course.batch_size = self._batch_size(job.rows, stream=True)
-            monitor.forget_best(self, course)
-        course.open_ended, course.epochs, course.held_fraction, course.holding = True, course.epoch + 1, 0.0, False
-        course.step, course.log_sums, course.first_step, self._course = 0, [], course.steps_done, course
-        Loop(self, job, course, None).run()
+        with Undo(self) as undo:
+            if fresh:
+                course = self._begin(X, job, stream=True)
+            else:
+                course = self._course or self._plan(job, stream=True)
+                self._take_up(job, course)
+                course.batch_size = self._batch_size(job.rows, stream=True)
+                monitor.forget_best(self, course)
+            course.add_open_ended_epoch()
+            self._course = course
+            Loop(self, job, course, None, undo).run()
         return self
 
     def resume(
@@ -135,12 +142,16 @@ class Trainable(Model):
                 "These are not the data that the interrupted fit had. Pass the same rows in the same order, with the "
                 "same weights, validation rows and shards; or use partial_fit to go on with new data."
             )
-        return self._run(job, course, checkpoints)
-
-    def _run(self, job: Job, course: Course, checkpoints: Checkpoints | None) -> Self:
-        Loop(self, job, course, checkpoints).run()
+        with Undo(self) as undo:
+            Loop(self, job, course, checkpoints, undo).run(resuming=True)
         self._diagnose(job, course)
         return self
+
+    @property
+    def route_(self) -> str | None:
+        """The implementation that ran the latest training steps. None if the model does not know of any."""
+        check_is_fitted(self)
+        return self._facts.get(STEPS_ROUTE)
 
     def _check_settings(self) -> None:
         check_count("batch_size", self.batch_size, auto=True)
@@ -182,8 +193,11 @@ class Trainable(Model):
             if max(widths) > MOST_UNITS:
                 raise ValueError(f"A layer can have at most {MOST_UNITS:,} units; got {widths[0]:,} by {widths[1]:,}.")
             weights = check_weights(sample_weight, sources[0].rows)
-            needs = self._memory(sources, self._batch_size(sources[0].rows))
+            batch_size = self._batch_size(sources[0].rows)
+            needs = self._memory(sources, batch_size)
             require_memory(device, needs)
+            if batch_size > MOST_ROWS:
+                raise ValueError(f"batch_size can be at most {MOST_ROWS:,}; got {batch_size:,}.")
             sources = [make_resident(source, device, sum(needs.values())) for source in sources]
             scans = [
                 Scan(s, device, weights, name, self._unit_interval) for s, name in zip(sources, "Xy", strict=False)
@@ -239,7 +253,7 @@ class Trainable(Model):
         if len(constant) < visible and self._worse_than_mean(job, probe):
             findings.append(f"The model ended worse than predicting the mean. {self._divergence_cure}")
         for finding in findings:
-            warnings.warn(finding, TrainingWarning, stacklevel=6)
+            warnings.warn(finding, TrainingWarning, stacklevel=5)
 
     def _open(self, X: Any, y: Any) -> list[Source]:
         return [open_source(X)]
@@ -261,6 +275,11 @@ class Trainable(Model):
 
     def _restart_from_kept(self) -> None:
         """The tensors in `_kept` have been set from outside the steps."""
+
+    def _go_back_to(self, last_good: dict[str, Tensor]) -> None:
+        """In place, so that whoever else holds these tensors has the good values too."""
+        for name, tensor in last_good.items():
+            self._tensors[name].copy_(tensor)
 
     def _export(self) -> None:
         """Brings the plain parameters up to date with the training state."""
@@ -296,8 +315,12 @@ class Trainable(Model):
         """Prepares a fitted model for more data."""
 
     @abstractmethod
-    def _advance(self, segment: Segment, fractions: np.ndarray, steps_done: int, ranks: Ranks) -> Tensor:
-        """Queues the steps, and returns a row of log for each."""
+    def _prepare(self, job: Job, course: Course, routes: Routes) -> Advance:
+        """Chooses the routes. They check nothing, so the state is checked here."""
+
+    @abstractmethod
+    def _start_steps(self) -> list[str]:
+        """Called before steps are queued. Names the tensors that must be copied for those steps to be taken back."""
 
     @abstractmethod
     def _epoch_figures(self, log_means: np.ndarray) -> dict[str, float]: ...
