@@ -72,6 +72,18 @@ class Job(NamedTuple):
         """In one step, sweep or update."""
         return self.products * max(self.rows, self.chains) * self.visible * self.hidden
 
+    @property
+    def description(self) -> str:
+        """`str` with all else that sets this job apart."""
+        types = [str(dtype).removeprefix("torch.") for dtype in (self.visible_type, self.hidden_type) if dtype]
+        traits = [name for name in ("highest", "tempered", "clamped", "distributed") if getattr(self, name)]
+        if isinstance(self.rule, Rule):
+            traits += [self.rule.name] + ["linear"] * self.rule.linear_output
+        elif self.rule is not None:
+            traits += [f"batch {self.rows}", f"about {self.rule.sweeps} sweeps"]
+            traits += [name for name in UpdateRule._fields[1:] if getattr(self.rule, name)]
+        return f"{self} ({', '.join(types + traits)})"
+
     def __str__(self) -> str:
         return f"{self.operation} at {max(self.rows, self.chains)} × {self.visible} × {self.hidden}"
 

@@ -21,6 +21,8 @@ class Route(ABC):
     name: str
     # The reference draws what this route draws when it is given this stream.
     stream_type: StreamType = PhiloxStream
+    # Variants that are plain PyTorch, which cannot hang, best first. They need no process of their own for a trial.
+    fallbacks: tuple[str, ...] = ()
 
     def unavailable(self, card: Card | None) -> str | None:
         """Why the route can do nothing at all on this card. This is quick, and imports no compiler."""
@@ -34,6 +36,10 @@ class Route(ABC):
         """Names for the ways in which it can do the job, the likeliest to be fastest first."""
         return ("",)
 
+    def start_seconds(self, variant: str) -> float:
+        """About how long each new process takes to load the variant, where that is long enough to matter."""
+        return 0.0
+
     @abstractmethod
     def prepare(self, job: Job, variant: str) -> Operation:
         """Compiling may wait for the first call."""
@@ -46,6 +52,14 @@ class Candidate(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.route.name}/{self.variant}" if self.variant else self.route.name
+
+    @property
+    def is_fallback(self) -> bool:
+        return self.variant in self.route.fallbacks
+
+    @property
+    def start_seconds(self) -> float:
+        return self.route.start_seconds(self.variant)
 
     def prepare(self, job: Job) -> Operation:
         return self.route.prepare(job, self.variant)

@@ -6,13 +6,20 @@ from torch import Tensor
 from fastrbm_kernels.state import AllReduce
 
 
+def add_up(tensors: list[Tensor], all_reduce: AllReduce | None) -> None:
+    """Replaces each tensor by its sum over the ranks."""
+    if all_reduce is None:
+        return
+    packed = torch.cat([tensor.flatten() for tensor in tensors])
+    all_reduce(packed)
+    for tensor, total in zip(tensors, packed.split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.copy_(total.view_as(tensor))
+
+
 def join(tensors: list[Tensor], counts: list[float], all_reduce: AllReduce | None) -> list[float]:
-    """Sums `tensors` over the ranks in place, and returns the sums of `counts`."""
+    """`add_up`, which also returns the sums of `counts`."""
     if all_reduce is None:
         return counts
-    packed = torch.cat([*(tensor.flatten() for tensor in tensors), tensors[0].new_tensor(counts)])
-    all_reduce(packed)
-    *sums, totals = packed.split([*(tensor.numel() for tensor in tensors), len(counts)])
-    for tensor, total in zip(tensors, sums, strict=True):
-        tensor.copy_(total.view_as(tensor))
+    totals = tensors[0].new_tensor(counts)
+    add_up([*tensors, totals], all_reduce)
     return totals.tolist()

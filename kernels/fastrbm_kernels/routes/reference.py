@@ -8,6 +8,7 @@ from fastrbm_kernels.route import Operation, Route
 
 class ReferenceRoute(Route):
     name = "reference"
+    fallbacks = ("",)
 
     def refuses(self, job: Job) -> None:
         return None

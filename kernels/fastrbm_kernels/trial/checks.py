@@ -200,8 +200,14 @@ def check_repeats(operation: Operation, job: Job, rows: int, chains: int, steps:
             raise Mismatch(f"{name} does not repeat bit for bit")
 
 
-def check(operation: Operation, job: Job, stream_type: StreamType = PhiloxStream) -> None:
-    """Both checks, on batches that leave the last tile part empty."""
+def checked_sizes(job: Job) -> tuple[int, int]:
+    """Rows and chains that leave the last tile part empty."""
     rows, chains = (capped(job, count - 3 * (count > 8), CHECKED_VALUES) for count in (job.rows, job.chains))
+    return rows, chains
+
+
+def check(operation: Operation, job: Job, stream_type: StreamType = PhiloxStream) -> None:
+    """Both checks."""
+    rows, chains = checked_sizes(job)
     check_values(operation, job, rows, chains, stream_type)
     check_repeats(operation, job, rows, chains)

@@ -78,9 +78,9 @@ class Maker:
     def _schedule(self, first: float, last: float, steps: int) -> Tensor:
         return self._placed(np.linspace(first, last, steps))
 
-    def _order(self, rows: int, steps: int) -> Tensor:
-        """Indices into `rows + 2` rows. Where it can be, the last batch is a row short."""
-        count = rows * steps - (rows > 1 and steps > 1)
+    def _order(self, rows: int, steps: int, ragged: bool) -> Tensor:
+        """Indices into `rows + 2` rows."""
+        count = rows * steps - (ragged and rows > 1 and steps > 1)
         return self._placed(self.random.integers(rows + 2, size=count), torch.int64)
 
     def states(self, rows: int, units: int, dtype: torch.dtype | None) -> Tensor:
@@ -121,8 +121,8 @@ class Maker:
     def _rng(self) -> Tensor:
         return self._placed(np.array([SEED, DRAW]), torch.int64)
 
-    def call(self, steps: int, rows: int, chains: int) -> Call:
-        """Arguments for `steps` steps, sweeps or updates."""
+    def call(self, steps: int, rows: int, chains: int, ragged: bool = True) -> Call:
+        """Arguments for `steps` steps, sweeps or updates. If `ragged`, the last of several batches is a row short."""
         job = self.job
         all_reduce = two_equal_ranks if job.distributed else None
         if job.operation == SWEEPS:
@@ -143,7 +143,7 @@ class Maker:
             hidden = self.states(chains, job.hidden, job.hidden_type)
             return UpdatesCall(
                 data=self.states(rows + 2, job.visible, job.visible_type),
-                order=self._order(rows, steps),
+                order=self._order(rows, steps, ragged),
                 rates=self._schedule(0.02, 0.01, steps),
                 betas=self._schedule(0.7, 1, steps),
                 state=WeightedState._make([*self._bernoulli_parameters(), *averages, data_mean, hidden, self._rng()]),
@@ -157,8 +157,8 @@ class Maker:
             return PassesCall(data[:rows], self._adaptive_state(job.rule), job.rule)
         return StepsCall(
             data=data,
-            targets=job.hidden_type and self._measurements(rows + 2, job.hidden, job.hidden_type),
-            order=self._order(rows, steps),
+            targets=None if job.hidden_type is None else self._measurements(rows + 2, job.hidden, job.hidden_type),
+            order=self._order(rows, steps, ragged),
             cooldown=self._schedule(0.9, 0.5, steps),
             state=self._adaptive_state(job.rule),
             rule=job.rule,

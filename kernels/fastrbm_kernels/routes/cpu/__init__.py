@@ -42,6 +42,7 @@ _OPERATIONS: dict[str, Operation] = {
 class CpuRoute(Route):
     name = "cpu"
     stream_type = HostStream
+    fallbacks = ("",)
 
     def unavailable(self, card: Card | None) -> str | None:
         return None if card is None else "the device is a GPU"
