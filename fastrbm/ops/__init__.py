@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastrbm.arrays import as_tensor, as_writable, like
+from fastrbm.arrays import as_kind_of, as_tensor, as_writable, hold_until_read
 from fastrbm.errors import check_choice
 from fastrbm.ops import library as library
 from fastrbm_kernels.state import AdaptiveState, Parameters, Passes, Rule, Tempering, UpdateRule, WeightedState
@@ -42,7 +42,9 @@ def _optional(array: Array | None) -> Tensor | None:
 
 
 def _returned(originals: Sequence[Array], tensors: Sequence[Tensor]) -> list[Array]:
-    return [old if isinstance(old, Tensor) else like(old, new) for old, new in zip(originals, tensors, strict=True)]
+    return [
+        old if isinstance(old, Tensor) else as_kind_of(old, new) for old, new in zip(originals, tensors, strict=True)
+    ]
 
 
 def random_state(seed: int, device: torch.device | str = "cpu") -> Tensor:
@@ -60,7 +62,7 @@ def adaptive_state(
     weight, visible, hidden = map(as_tensor, parameters)
 
     def filled(pattern: Tensor, value: float = 0.0) -> Array:
-        return like(parameters[0], torch.full_like(pattern, value))
+        return as_kind_of(parameters[0], torch.full_like(pattern, value))
 
     means = (
         filled(visible) if visible_mean is None else visible_mean,
@@ -76,14 +78,15 @@ def plain_parameters(state: AdaptiveState) -> Parameters:
     s = AdaptiveState(*map(as_tensor, state))
     visible = (s.visible_bias - (s.weight * s.hidden_mean).sum(1)) / s.scale[0]
     hidden = (s.hidden_bias - (s.weight * s.visible_mean[:, None]).sum(0)) / s.scale[0]
-    return Parameters(state.weight, like(state.weight, visible), like(state.weight, hidden))
+    hold_until_read(state)
+    return Parameters(state.weight, as_kind_of(state.weight, visible), as_kind_of(state.weight, hidden))
 
 
 def weighted_state(parameters: Sequence[Array], data_mean: Array, n_chains: int, seed: int = 0) -> WeightedState:
     """State around (weight, visible bias, hidden bias), which are not copied. Give the first update beta = 1."""
     tensors = [as_tensor(array) for array in parameters]
     chains = tensors[0].new_zeros(n_chains, tensors[0].shape[1], dtype=torch.bool)
-    *averages, chains = (like(parameters[0], tensor) for tensor in (*map(torch.zeros_like, tensors), chains))
+    *averages, chains = (as_kind_of(parameters[0], tensor) for tensor in (*map(torch.zeros_like, tensors), chains))
     return WeightedState._make([*parameters, *averages, data_mean, chains, random_state(seed, tensors[0].device)])
 
 
@@ -92,7 +95,8 @@ def adaptive_passes(data: Array, state: AdaptiveState, rule: Rule = _STABLE, *, 
     results = torch.ops.fastrbm.adaptive_passes(
         as_tensor(data), [as_tensor(a) for a in state], *rule, _highest(precision)
     )
-    return Passes(*(like(data, result) for result in results))
+    hold_until_read((data, *state))
+    return Passes(*(as_kind_of(data, result) for result in results))
 
 
 def adaptive_steps(
@@ -114,7 +118,8 @@ def adaptive_steps(
     tensors = [as_writable(array) for array in state]
     batches = (as_tensor(data), _optional(targets), as_tensor(order), as_tensor(cooldown))
     log = torch.ops.fastrbm.adaptive_steps(*batches, tensors, *rule, distributed, _highest(precision))
-    return AdaptiveState(*_returned(state, tensors)), like(data, log)
+    hold_until_read((data, targets, order, cooldown, *state))
+    return AdaptiveState(*_returned(state, tensors)), as_kind_of(data, log)
 
 
 def gibbs_sweeps(
@@ -135,8 +140,9 @@ def gibbs_sweeps(
     log_weights = torch.ops.fastrbm.gibbs_sweeps(
         v, h, rng, model, ladder, base_bias, _optional(clamped), sweeps, first_chain, _highest(precision)
     )
+    hold_until_read((visible, hidden, clamped, *parameters, *(tempering or ())))
     visible, hidden = _returned((visible, hidden), (v, h))
-    return Chains(visible, hidden, like(visible, log_weights))
+    return Chains(visible, hidden, as_kind_of(visible, log_weights))
 
 
 def weighted_updates(
@@ -160,4 +166,5 @@ def weighted_updates(
     applied = torch.ops.fastrbm.weighted_updates(
         *batches, tensors, *rule, first_chain, distributed, _highest(precision)
     )
-    return WeightedState(*_returned(state, tensors)), like(data, applied)
+    hold_until_read((data, order, rates, betas, *state))
+    return WeightedState(*_returned(state, tensors)), as_kind_of(data, applied)

@@ -52,8 +52,6 @@ def check_state(kind: type[Parameters | AdaptiveState | WeightedState], tensors:
     for name, tensor in zip(kind._fields[1:], tensors[1:], strict=True):
         if axes := _AXES.get(name):
             expect(name, tensor, shapes[axes], dtypes, device)
-    if kind is not Parameters:
-        check_distinct(tensors)
 
 
 def check_distinct(written: Sequence[Tensor]) -> None:
@@ -69,6 +67,8 @@ def check_batches(data: Tensor, order: Tensor, schedule: Tensor, name: str, weig
     rows, steps = order.shape[0], schedule.shape[0]
     if not steps or (rows < steps and not shared):
         raise ValueError(f"Each step needs a row: order has {rows} entries and {name} has {steps}.")
+    if rows and not data.shape[0]:
+        raise ValueError("data has no rows for order to name.")
     if rows > MOST_ROWS * steps or steps > MOST_ROWS:
         raise ValueError(f"A call takes at most {MOST_ROWS:,} steps of at most as many rows.")
 

@@ -4,21 +4,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from fastrbm.ops import checks
-from fastrbm_kernels import job, select
-from fastrbm_kernels.state import (
-    LOG_WIDTH,
-    AdaptiveState,
-    AllReduce,
-    Parameters,
-    Rule,
-    Tempering,
-    UpdateRule,
-    WeightedState,
-)
+from fastrbm.ops import jobs
+from fastrbm.ops.checks import check_distinct
+from fastrbm_kernels.job import Job
+from fastrbm_kernels.route import Operation
+from fastrbm_kernels.select import operation_for
+from fastrbm_kernels.state import LOG_WIDTH, AdaptiveState, Parameters, Rule, Tempering, UpdateRule, WeightedState
 
 _library = torch.library.Library("fastrbm", "DEF")
 _RULE = (
@@ -39,8 +34,18 @@ def _operator(signature: str, fake: Callable[..., Any]) -> Callable[[Callable[..
     return register
 
 
-def _all_reduce(distributed: bool) -> AllReduce | None:
-    return torch.distributed.all_reduce if distributed else None
+def _gather(own: Any) -> list[Any]:
+    values = [own] * dist.get_world_size()
+    dist.all_gather_object(values, own)
+    return values
+
+
+def _operation(job: Job) -> Operation:
+    if not job.distributed:
+        return operation_for(job)
+    # NCCL gathers objects on the current device.
+    with torch.cuda.device(job.device.index if job.device.type == "cuda" else -1):
+        return operation_for(job, _gather)
 
 
 def _fake_passes(data: Tensor, state: Sequence[Tensor], *_: Any) -> tuple[Tensor, ...]:
@@ -52,17 +57,9 @@ def _fake_passes(data: Tensor, state: Sequence[Tensor], *_: Any) -> tuple[Tensor
     f"(Tensor data, Tensor[] state, {_RULE}, bool highest) -> (Tensor, Tensor, Tensor, Tensor, Tensor)", _fake_passes
 )
 def _adaptive_passes(data: Tensor, state: list[Tensor], *settings: Any) -> tuple[Tensor, ...]:
-    rule, highest = Rule(*settings[:-1]), settings[-1]
-    checks.check_state(AdaptiveState, state)
-    checks.check_rule(rule)
-    checks.expect("data", data, (None, len(state[0])), checks.DATA_TYPES, state[0].device)
-    if not 0 < len(data) <= checks.MOST_ROWS:
-        raise ValueError(f"data must have from 1 to {checks.MOST_ROWS:,} rows; got {len(data)}.")
-    return tuple(
-        select.choose(job.passes_job(state[0], data.dtype, len(data), rule, highest)).run(
-            data, AdaptiveState(*state), rule
-        )
-    )
+    rule = Rule._make(settings[:-1])
+    job = jobs.of_passes((data, *state), rule, settings[-1])
+    return tuple(operation_for(job)(data, AdaptiveState._make(state), rule))
 
 
 @_operator(
@@ -73,25 +70,12 @@ def _adaptive_passes(data: Tensor, state: list[Tensor], *settings: Any) -> tuple
 def _adaptive_steps(
     data: Tensor, targets: Tensor | None, order: Tensor, cooldown: Tensor, state: list[Tensor], *settings: Any
 ) -> Tensor:
-    rule, (distributed, highest) = Rule(*settings[:-2]), settings[-2:]
-    checks.check_state(AdaptiveState, state)
-    checks.check_rule(rule)
-    checks.check_batches(data, order, cooldown, "cooldown", state[0], distributed)
-    if targets is not None:
-        checks.expect("targets", targets, (len(data), state[0].shape[1]), checks.DATA_TYPES, data.device)
+    rule = Rule._make(settings[:-2])
+    job = jobs.of_steps((data, targets, order, cooldown, *state), rule, *settings[-2:])
+    check_distinct(state)
     increment_version(state)
-    all_reduce = _all_reduce(distributed)
-    return select.choose(
-        job.steps_job(
-            state[0],
-            data.dtype,
-            -(-len(order) // len(cooldown)),
-            rule,
-            highest,
-            target_type=None if targets is None else targets.dtype,
-            distributed=distributed,
-        )
-    ).run(data, targets, order.long(), cooldown, AdaptiveState(*state), rule, all_reduce)
+    all_reduce = dist.all_reduce if job.distributed else None
+    return _operation(job)(data, targets, order.long(), cooldown, AdaptiveState._make(state), rule, all_reduce)
 
 
 def _fake_sweeps(visible: Tensor, hidden: Tensor, rng: Tensor, parameters: Any, ladder: Any, *_: Any) -> Tensor:
@@ -115,35 +99,18 @@ def _gibbs_sweeps(
     first_chain: int,
     highest: bool,
 ) -> Tensor:
-    checks.check_state(Parameters, parameters)
-    weight, tempering = parameters[0], None
-    checks.check_chains(hidden, rng, sweeps, first_chain, weight, shared=False)
-    shape, device = (hidden.shape[0], weight.shape[0]), weight.device
-    checks.expect("visible", visible, shape, checks.DATA_TYPES, device)
-    checks.check_distinct((visible, hidden, rng))
-    if (inverse_temperatures is None) != (base_bias is None):
-        raise ValueError("Tempering needs both inverse_temperatures and base_bias.")
-    if inverse_temperatures is not None and base_bias is not None:
-        checks.expect(
-            "inverse_temperatures", inverse_temperatures, (sweeps + 1, shape[0]), (weight.dtype,), device, False
-        )
-        checks.expect("base_bias", base_bias, shape[1:], (weight.dtype,), device)
-        tempering = Tempering(inverse_temperatures, base_bias)
-    if clamped is not None:
-        checks.expect("clamped", clamped, shape, (torch.bool,), device)
-    increment_version((visible, hidden, rng))
-    model = Parameters(*parameters)
-    return select.choose(
-        job.sweeps_job(
-            weight,
-            visible.dtype,
-            hidden.dtype,
-            len(visible),
-            highest,
-            tempered=tempering is not None,
-            clamped=clamped is not None,
-        )
-    ).run(visible, hidden, model, rng, sweeps, tempering, clamped, first_chain)
+    written = (visible, hidden, rng)
+    job = jobs.of_sweeps(
+        (*written, inverse_temperatures, base_bias, clamped, *parameters), sweeps, first_chain, highest
+    )
+    check_distinct(written)
+    increment_version(written)
+    tempering = (
+        None if inverse_temperatures is None or base_bias is None else Tempering(inverse_temperatures, base_bias)
+    )
+    return operation_for(job)(
+        visible, hidden, Parameters._make(parameters), rng, sweeps, tempering, clamped, first_chain
+    )
 
 
 @_operator(
@@ -154,24 +121,9 @@ def _gibbs_sweeps(
 def _weighted_updates(
     data: Tensor, order: Tensor, rates: Tensor, betas: Tensor, state: list[Tensor], *settings: Any
 ) -> Tensor:
-    rule, (first_chain, distributed, highest) = UpdateRule(*settings[:-3]), settings[-3:]
-    checks.check_state(WeightedState, state)
-    checks.check_update_rule(rule)
-    model = WeightedState(*state)
-    checks.check_batches(data, order, rates, "rates", model.weight, distributed)
-    checks.expect("betas", betas, tuple(rates.shape), (rates.dtype,), rates.device)
-    checks.check_chains(model.chains, model.rng, rule.sweeps, first_chain, model.weight, distributed)
+    rule, first_chain = UpdateRule._make(settings[:-3]), settings[-3]
+    job = jobs.of_updates((data, order, rates, betas, *state), rule, *settings[-3:])
+    check_distinct(state)
     increment_version(state)
-    all_reduce = _all_reduce(distributed)
-    return select.choose(
-        job.updates_job(
-            model.weight,
-            data.dtype,
-            model.chains.dtype,
-            -(-len(order) // len(rates)),
-            len(model.chains),
-            rule,
-            highest,
-            distributed=distributed,
-        )
-    ).run(data, order.long(), rates, betas, model, rule, first_chain, all_reduce)
+    all_reduce = dist.all_reduce if job.distributed else None
+    return _operation(job)(data, order.long(), rates, betas, WeightedState._make(state), rule, first_chain, all_reduce)
