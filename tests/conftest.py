@@ -1,4 +1,7 @@
+import atexit
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +20,9 @@ torch.set_num_threads(1)
 ROOT = Path(__file__).parents[1]
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "kernels"), *filter(None, [os.getenv("PYTHONPATH")])])
 os.environ["OMP_NUM_THREADS"] = "1"
+# The user's own records of trials are neither read nor written.
+os.environ["FASTRBM_CACHE"] = tempfile.mkdtemp(prefix="fastrbm-tests-")
+atexit.register(shutil.rmtree, os.environ["FASTRBM_CACHE"], ignore_errors=True)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("seeded")

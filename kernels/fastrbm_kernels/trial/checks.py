@@ -102,7 +102,8 @@ def _check_adaptive(operation: Operation, job: Job, call: PassesCall | StepsCall
     start, wanted = copied(call, exact_type), copied(call, exact_type)
     expected = getattr(reference, job.operation)(*wanted)
     got, result = run_fenced(operation, call)
-    tolerance = _tolerance(job, BF16_TOLERANCE)
+    # The published rule's slopes jump where rounding changes a sum's sign.
+    tolerance = _tolerance(job, BF16_TOLERANCE * (2 if call.rule.name == "published" else 1))
     _expect_state(got, wanted, start, tolerance)
     if isinstance(call, StepsCall):
         for column in range(expected.shape[1]):

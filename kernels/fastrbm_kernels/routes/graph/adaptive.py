@@ -178,8 +178,9 @@ def _stable_step(sides: list[_Side], poison: Tensor, cooldown: Tensor | None, se
     numerator = (length.square() + BIAS_GAIN * _squares(torch.cat(bias_gradients))) / rows
     if setup.rule_name == "stable":
         direction = gradient.to(low)
+        # Not add_(..., alpha=...): Inductor folds that into the product, and drops the factor.
         effects = [
-            _squares(product(side.inputs, operand).add_(bias_gradient, alpha=BIAS_GAIN))
+            _squares(product(side.inputs, operand).add_(BIAS_GAIN * bias_gradient))
             for side, operand, bias_gradient in zip(sides, (direction, direction.T), bias_gradients, strict=False)
         ]
         denominator = (effects[0] + effects[1] if tied else effects[0]) / rows.square()

@@ -17,12 +17,12 @@ def _tempered_sweep(by_chain: list[Tensor], model: Parameters) -> tuple[Tensor, 
 
     The model's visible bias is less the base's, which the visible thresholds hold.
     """
-    v, hidden_thresholds, visible_thresholds, now, following, *clamped = by_chain
+    v, hidden_thresholds, visible_thresholds, now, change, *clamped = by_chain
     h = draw(product(v, model.weight).add_(model.hidden_bias).mul_(now[:, None]), hidden_thresholds, v.dtype)
     field = product(h, model.weight.T).add_(model.visible_bias)
     drawn = draw(field * now[:, None], visible_thresholds, v.dtype)
     v = torch.where(clamped[0], v, drawn) if clamped else drawn
-    return v, h, (following - now) * (field.mul_(v).sum(1) + (h * model.hidden_bias).sum(1))
+    return v, h, change * (field.mul_(v).sum(1) + (h * model.hidden_bias).sum(1))
 
 
 class GibbsSweeps:
@@ -68,10 +68,11 @@ class GibbsSweeps:
         hidden_bias: Tensor,
         *clamped: Tensor,
     ) -> tuple[Tensor, ...]:
-        model, gains = Parameters(operand, visible_bias - base_bias, hidden_bias), []
+        model = Parameters(operand, visible_bias - base_bias, hidden_bias)
+        changes, gains = ladder.diff(dim=0), []
         thresholds = self._thresholds(rng, len(ladder) - 1, chains, torch.zeros_like(hidden_bias), base_bias)
         for sweep, (hidden_thresholds, visible_thresholds) in enumerate(thresholds):
-            by_chain = [v, hidden_thresholds, visible_thresholds, ladder[sweep], ladder[sweep + 1], *clamped]
+            by_chain = [v, hidden_thresholds, visible_thresholds, ladder[sweep], changes[sweep], *clamped]
             v, h, gain = self.tempered_sweep(by_chain, model)
             gains.append(gain)
         return v, h, torch.stack(gains).sum(0, dtype=torch.float64)
