@@ -1,23 +1,17 @@
 """Runs the real .cu files on the CPU, by building them with g++ against an emulation of hardware.cuh."""
 
 import ctypes
-import shutil
 import subprocess
 import tempfile
 import zlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
-import pytest
-import torch
 
 from fastrbm_kernels.job import Card
 from fastrbm_kernels.routes.cuda import loader
-
-Layout = TypeVar("Layout")
 
 CARDS = {
     card.capability: card
@@ -50,7 +44,9 @@ def _built(kernel: loader.Kernel) -> Callable[..., bytes | None]:
     return entry
 
 
-def submit(kernel: loader.Kernel, blocks: int, shared_bytes: int, arguments: tuple[np.generic, ...]) -> None:
+def submit(
+    kernel: loader.Kernel, blocks: int, shared_bytes: int, arguments: tuple[np.generic, ...], device: int = -1
+) -> None:
     """Stands in for `loader.submit`, on CPU tensors. The order in which warps run differs with the arguments."""
     values = [np.array(argument) for argument in arguments]
     addresses = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
@@ -58,42 +54,3 @@ def submit(kernel: loader.Kernel, blocks: int, shared_bytes: int, arguments: tup
     seed = zlib.crc32(b"".join(value.tobytes() for value in values if value.dtype != np.uint64))
     if failure := _built(kernel)(blocks, shared_bytes, ctypes.c_uint(seed), len(values), addresses, sizes):
         raise RuntimeError(failure.decode())
-
-
-def choose_device(monkeypatch: pytest.MonkeyPatch) -> tuple[torch.device, Card]:
-    """The GPU if there is one. Otherwise the CPU, posing as an H100, with the launchers switched to the emulator."""
-    if loader.available():
-        gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
-        card = Card(10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
-        return torch.device("cuda"), card
-    if shutil.which("g++") is None:
-        pytest.skip("needs a GPU with CuPy, or g++")
-    monkeypatch.setattr(loader, "submit", submit)
-    return torch.device("cpu"), CARDS[90]
-
-
-def require_fit(layout: Layout | None) -> Layout:
-    """A small GPU may skip a shape. The emulator, which poses as a large one, may not."""
-    if layout is None and loader.available():
-        pytest.skip("does not fit this card")
-    assert layout is not None
-    return layout
-
-
-class Fenced:
-    """Copies tensors to a device between two fences, which show writes out of bounds and poison reads."""
-
-    _FENCE_BYTES = 4096
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.fences: list[torch.Tensor] = []
-
-    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
-        fence = self._FENCE_BYTES
-        memory = torch.full((tensor.nbytes + 2 * fence,), 0xFF, dtype=torch.uint8, device=self.device)
-        self.fences += [memory[:fence], memory[-fence:]]
-        return memory[fence:-fence].view(tensor.dtype).view(tensor.shape).copy_(tensor)
-
-    def intact(self) -> bool:
-        return all(bool((fence == 0xFF).all()) for fence in self.fences)

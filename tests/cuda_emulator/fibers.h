@@ -20,11 +20,17 @@ struct Barrier {
   long opened = 0;
 };
 
+struct Copy {
+  void* to;
+  const void* from;
+};
+
 struct Fiber {
   int block, thread;
   bool started = false, finished = false;
   Barrier* barrier = nullptr;  // it sleeps until this has opened `awaited` times
   long awaited = 0;
+  std::vector<Copy> copies;  // started, and not yet waited for
   jmp_buf context;
 };
 
@@ -80,6 +86,7 @@ static auto exchange(std::initializer_list<unsigned> words) {
 static void fiber_main() {
   ++grid->blocks[grid->fiber->block].started;
   grid->kernel();
+  if (!grid->fiber->copies.empty()) grid->failure = "a thread ended with copies under way";
   ++grid->blocks[grid->fiber->block].finished;
   grid->fiber->finished = grid->progressed = true;
   _longjmp(grid->scheduler, 1);

@@ -1,4 +1,4 @@
-// The CPU's version of fastrbm_kernels/cuda/hardware.cuh, whose guard it takes.
+// The CPU's version of fastrbm_kernels/routes/cuda/hardware.cuh, whose guard it takes.
 #define FASTRBM_HARDWARE
 
 #include <math.h>
@@ -26,6 +26,8 @@ static int block_count() { return grid->blocks.size(); }
 static void* shared_memory() { return grid->blocks[block_index()].shared.data(); }
 
 static float bits_to_float(unsigned bits) { return same_bits<float>(bits); }
+static unsigned float_to_bits(float value) { return same_bits<unsigned>(value); }
+static float fast_reciprocal(float value) { return 1 / value; }
 static float fast_exp2(float power) { return exp2f(power); }
 static auto opaque(auto word) { return word; }
 
@@ -40,6 +42,16 @@ static float half_to_float(unsigned short bits) {
 
 static unsigned pack_halves(float low, float high) {
   return same_bits<unsigned short>(_Float16(low)) | unsigned(same_bits<unsigned short>(_Float16(high))) << 16;
+}
+
+static float bfloat_to_float(unsigned short bits) { return bits_to_float(unsigned(bits) << 16); }
+
+static unsigned pack_bfloats(float low, float high) {
+  const auto rounded = [](float value) {
+    const unsigned bits = float_to_bits(value);
+    return isnan(value) ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  };
+  return rounded(low) | rounded(high) << 16;
 }
 
 static void sync_warp() { emulator::exchange({}); }
@@ -58,45 +70,96 @@ static float shuffle_xor(float value, int lanes) {
   return bits_to_float(emulator::exchange({same_bits<unsigned>(value)})[thread_index() % 32 ^ lanes][0]);
 }
 
-static bool all_lanes(bool condition) {
+static unsigned lanes_where(bool condition) {
   const auto offers = emulator::exchange({condition});
-  const bool all = std::all_of(offers, offers + 32, [](const auto& offer) { return offer[0]; });
-  grid->turn_over |= !all;  // the warp is waiting for another
-  return all;
+  unsigned lanes = 0;
+  for (int lane = 0; lane < 32; ++lane) lanes |= offers[lane][0] << lane;
+  return lanes;
 }
+
+static void let_others_run() {
+  grid->turn_over = true;
+  emulator::suspend();
+}
+
+static void trap() { grid->failure = "the kernel trapped"; }
+
+static void require_alignment(const void* place, size_t bytes) {
+  if (size_t(place) % bytes) grid->failure = "misaligned access";
+}
+
+static unsigned shared_offset(const void* place) { return (const char*)place - (const char*)shared_memory(); }
 
 static void store_in_block(int block, float* place, const auto& value) {
   emulator::Block& other = grid->blocks.at(block);
   if (!other.started || other.finished == THREADS) grid->failure = "shared memory of a block that is not running";
-  if (size_t(place) % sizeof value) grid->failure = "misaligned store";
-  memcpy(other.shared.data() + ((char*)place - (char*)shared_memory()), &value, sizeof value);
+  // Sums keep the bits of the NaN that shared memory starts as.
+  if (same_bits<unsigned>(*(const float*)&value) == ~0u) grid->failure = "unwritten shared memory was read";
+  require_alignment(place, sizeof value);
+  memcpy(other.shared.data() + shared_offset(place), &value, sizeof value);
 }
 
-static void publish(unsigned* place, unsigned word) {
+template <class Word>
+static void publish(Word* place, Word word) {
   *place = word;
   grid->progressed = grid->turn_over = true;  // others get to see a layer half sent
 }
 
+static unsigned long long peek(const unsigned long long* place) { return *place; }
+
 static void peek_four(const unsigned* place, unsigned* words) {
-  if (size_t(place) % 16) grid->failure = "misaligned load";
+  require_alignment(place, 16);
   std::copy(place, place + 4, words);
 }
 
 static unsigned take_ticket(unsigned* counter) { return (*counter)++; }
+static void add_arrival(unsigned* counter) { publish(counter, *counter + 1); }
+static unsigned count_arrivals(const unsigned* counter) { return *counter; }
+
+// The target is NaN from the start of a copy until the wait for it.
+static void start_copy(void* to, const void* from) {
+  require_alignment(to, 16);
+  require_alignment(from, 16);
+  memset(to, 0xFF, 16);
+  grid->fiber->copies.push_back({to, from});
+}
+
+static void wait_for_copies() {
+  for (const emulator::Copy& copy : grid->fiber->copies) memcpy(copy.to, copy.from, 16);
+  grid->fiber->copies.clear();
+}
+
+// ldmatrix.x4. Of each matrix, or of its transpose, lane 4g + t gets places 2t and 2t + 1 of row g.
+template <bool TRANSPOSED>
+[[gnu::noinline]] static void load_matrices(unsigned (&pairs)[4], const void* row) {
+  require_alignment(row, 16);
+  const auto offers = emulator::exchange({shared_offset(row)});
+  const char* memory = static_cast<const char*>(shared_memory());
+  const int g = thread_index() % 32 / 4, t = thread_index() % 4;
+  for (int matrix = 0; matrix < 4; ++matrix) {
+    const auto element = [&](int place) {
+      const auto* numbers = (const unsigned short*)(memory + offers[8 * matrix + (TRANSPOSED ? place : g)][0]);
+      return unsigned(numbers[TRANSPOSED ? g : place]);
+    };
+    pairs[matrix] = element(2 * t) | element(2 * t + 1) << 16;
+  }
+}
 
 // mma.m16n8k16. Lane 4g + t holds, of A and of the sums, rows g and g + 8, and of B column g. Along the other
 // axis it holds places 2t and 2t + 1, and of A and B also those 8 further on.
-[[gnu::noinline]] static void multiply_tiles(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+template <float (*VALUE)(unsigned short)>
+[[gnu::noinline]] static void multiply(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
   const auto offers = emulator::exchange({a[0], a[1], a[2], a[3], b[0], b[1]});
-  const auto element = [&](int g, int k, int word) {
-    return half_to_float(offers[4 * g + k % 8 / 2][word] >> k % 2 * 16);
-  };
-  const int lane = thread_index() % 32;
-  for (int i = 0; i < 4; ++i) {
-    const int row = lane / 4 + i / 2 * 8, column = lane % 4 * 2 + i % 2;
-    for (int k = 0; k < 16; ++k) sums[i] += element(row % 8, k, row / 8 + k / 8 * 2) * element(column, k, 4 + k / 8);
+  const int g = thread_index() % 32 / 4, t = thread_index() % 4;
+  for (int k = 0; k < 16; ++k) {
+    const int holder = k % 8 / 2, shift = k % 2 * 16;
+    for (int i = 0; i < 4; ++i)
+      sums[i] += VALUE(offers[4 * g + holder][i / 2 + k / 8 * 2] >> shift) *
+                 VALUE(offers[4 * (2 * t + i % 2) + holder][4 + k / 8] >> shift);
   }
 }
+
+constexpr auto multiply_halves = multiply<half_to_float>, multiply_bfloats = multiply<bfloat_to_float>;
 
 // Takes the arguments as the driver does, by address, but refuses those whose size is not the parameter's.
 template <class... Parameters>

@@ -2,13 +2,16 @@
 
 import re
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib.resources import files
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+Constants = tuple[tuple[str, int | float | str], ...]
+Arguments = tuple[Tensor | int | float, ...]
 
 # The structs of numbers.cuh.
 ELEMENTS = {
@@ -29,9 +32,11 @@ class Kernel:
 
     name: str
     threads: int
-    constants: tuple[tuple[str, int | float | str], ...]
+    constants: Constants
     cluster_blocks: int = 1
     cooperative: bool = False
+    # A wait that polls this often traps. A poll goes to the L2 cache and back, so that is ten seconds or more.
+    most_polls: int = 2**27
 
     @property
     def source(self) -> str:
@@ -42,51 +47,64 @@ class Kernel:
 
     @property
     def options(self) -> tuple[str, ...]:
-        constants = (("THREADS", self.threads), ("CLUSTER_BLOCKS", self.cluster_blocks), *self.constants)
+        own = ("THREADS", self.threads), ("CLUSTER_BLOCKS", self.cluster_blocks), ("MOST_POLLS", self.most_polls)
+        constants = own + self.constants
         return "--std=c++17", *(f"-D{name}={value}{'f' * isinstance(value, float)}" for name, value in constants)
 
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.name, self.constants))
 
-@cache
-def available() -> bool:
-    """Whether there is an NVIDIA GPU, and a CuPy that can compile for it."""
-    if torch.version.cuda is None or not torch.cuda.is_available():
-        return False
-    try:
-        import cupy
-
-        cupy.cuda.nvrtc.getVersion()  # NVRTC is a library apart, which CuPy loads only now
-    except (ImportError, OSError, RuntimeError):
-        return False
-    return hasattr(cupy.cuda.Stream, "from_external")
+    def __hash__(self) -> int:
+        """Every launch looks its kernel up."""
+        return self._hash
 
 
 @cache
 def _compiled(kernel: Kernel, device: int) -> Any:
-    """Built once for each device, because a function's attributes belong to the device that it was loaded on."""
+    """Built once for each device, because a function's attributes belong to the device that it was loaded on.
+
+    A cooperative launch needs no special build. Asking RawKernel for one would link CUDA's device runtime, which CuPy
+    cannot always find, so the launch goes to the function inside it.
+    """
     import cupy
 
-    function = cupy.RawKernel(kernel.source, kernel.name, kernel.options, enable_cooperative_groups=kernel.cooperative)
-    function.max_dynamic_shared_size_bytes = cupy.cuda.Device(device).attributes["MaxSharedMemoryPerBlockOptin"]
+    raw = cupy.RawKernel(kernel.source, kernel.name, kernel.options)
+    raw.max_dynamic_shared_size_bytes = cupy.cuda.Device(device).attributes["MaxSharedMemoryPerBlockOptin"]
     if kernel.cluster_blocks > _LARGEST_PORTABLE_CLUSTER:
-        cupy.cuda.driver.funcSetAttribute(function.kernel.ptr, _ALLOW_LARGER_CLUSTERS, 1)
-    return function
+        cupy.cuda.driver.funcSetAttribute(raw.kernel.ptr, _ALLOW_LARGER_CLUSTERS, 1)
+    return raw.kernel
 
 
-def submit(kernel: Kernel, blocks: int, shared_bytes: int, arguments: tuple[np.generic, ...]) -> None:
+def submit(kernel: Kernel, blocks: int, shared_bytes: int, arguments: tuple[np.generic, ...], device: int) -> None:
     """The only step of a launch that needs a GPU, and so the one that tests replace."""
     import cupy
 
-    device = torch.cuda.current_device()
-    with cupy.cuda.Device(device), cupy.cuda.Stream.from_external(torch.cuda.current_stream()):
-        _compiled(kernel, device)((blocks,), (kernel.threads,), arguments, shared_mem=shared_bytes)
+    # CuPy follows PyTorch's switch. Its own would make a context on the former device when it switched back.
+    with torch.cuda.device(device):
+        _compiled(kernel, device)(
+            (blocks,),
+            (kernel.threads,),
+            arguments,
+            shared_mem=shared_bytes,
+            stream=cupy.cuda.Stream.from_external(torch.cuda.current_stream(device)),
+            enable_cooperative_groups=kernel.cooperative,
+        )
 
 
 def packed(value: Tensor | int | float) -> np.generic:
-    if isinstance(value, Tensor):
-        return np.uint64(value.data_ptr())
-    return np.float32(value) if isinstance(value, float) else np.int64(value)
+    if isinstance(value, int):
+        return np.int64(value)
+    return np.float32(value) if isinstance(value, float) else np.uint64(value.data_ptr())
 
 
-def launch(kernel: Kernel, blocks: int, shared_bytes: int, arguments: tuple[Tensor | int | float, ...]) -> None:
-    """A tensor is passed as its address, an int as `i64` and a float as `float`."""
-    submit(kernel, blocks, shared_bytes, tuple(map(packed, arguments)))
+def launch(kernel: Kernel, blocks: int, shared_bytes: int, arguments: Arguments) -> None:
+    """Runs on the device of the first argument. A tensor is passed as its address, an int as `i64`."""
+    first = arguments[0]
+    assert isinstance(first, Tensor)
+    submit(kernel, blocks, shared_bytes, tuple(map(packed, arguments)), first.get_device())
+
+
+def scratch(size: int, *, like: Tensor) -> Tensor:
+    """Cleared bytes for one launch, so that launches on other streams and replays of a graph never see old ones."""
+    return like.new_zeros(size, dtype=torch.uint8)

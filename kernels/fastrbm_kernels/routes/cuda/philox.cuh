@@ -2,6 +2,7 @@
 struct Stream {
   unsigned key[2];
   u64 draw;
+  static DEVICE Stream at(const u64* rng) { return {{unsigned(rng[0]), unsigned(rng[0] >> 32)}, rng[1]}; }
   DEVICE Stream after(i64 draws) const { return {{key[0], key[1]}, draw + draws}; }
 };
 
@@ -23,6 +24,8 @@ DEVICE void draw_uniforms(Stream stream, unsigned chain_pair, unsigned unit_pair
 
 // Takes a logit to the base-2 logarithm of the odds against the unit being on.
 constexpr float LOGIT_TO_LOG_ODDS = -1.4426950408889634f;
+
+DEVICE float probability(float log_odds) { return fast_reciprocal(1 + fast_exp2(log_odds)); }
 
 // uniform < sigmoid(logit), with no division.
 DEVICE bool is_on(float uniform, float log_odds) { return fmaf(uniform, fast_exp2(log_odds), uniform) < 1; }

@@ -35,12 +35,16 @@ DEVICE float fold_lanes(const float (&values)[COUNT]) {
   }
 }
 
+// The sum over the lanes whose numbers differ only in the bits from FIRST up to, but not including, END.
+template <int FIRST, int END>
+DEVICE float sum_lanes(float value) {
+#pragma unroll
+  for (int lanes = FIRST; lanes < END; lanes *= 2) value += shuffle_xor(value, lanes);
+  return value;
+}
+
 // Up to 32 sums over the warp for about one shuffle each. Lane i gets sum number i % next_power_of_two(COUNT).
 template <int COUNT>
 DEVICE float warp_sums(const float (&values)[COUNT]) {
-  constexpr int FOLDED = next_power_of_two(COUNT);
-  float total = fold_lanes(values);
-#pragma unroll
-  for (int lanes = FOLDED; lanes < WARP; lanes *= 2) total += shuffle_xor(total, lanes);
-  return total;
+  return sum_lanes<next_power_of_two(COUNT), WARP>(fold_lanes(values));
 }

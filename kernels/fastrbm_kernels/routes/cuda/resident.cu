@@ -8,9 +8,10 @@
 // other layer, and whoever drew that had finished reading.
 #include "hardware.cuh"
 #include "numbers.cuh"
+#include "patience.cuh"
 #include "philox.cuh"
 
-constexpr int WARPS = THREADS / WARP, TILE = 16, GROUP = 32;
+constexpr int GROUP = 32;
 
 // Of each tile a lane holds 4 chains (rows, 8 apart) by 2 halves (8 units apart) by 2 neighbouring units.
 DEVICE int chain_in_group(int row) { return 8 * row + lane_index() / 4; }
@@ -80,14 +81,14 @@ struct Layer {
   }
 
   DEVICE void receive(unsigned (&words)[WORDS], unsigned tag) const {
-    unsigned common;
-    do {
-      common = tag;
+    for (Patience patience;; patience.spend()) {
+      unsigned common = tag;
 #pragma unroll
       for (int tile = 0; tile < TILES; tile += 4) peek_four(mailbox + tile * WARP, words + tile);
 #pragma unroll
       for (int tile = 0; tile < TILES; ++tile) common &= words[tile];
-    } while (!all_lanes(common));
+      if (!lanes_where(!common)) return;
+    }
   }
 
   // Calls visit(state, bit) for each of this lane's units of a tile that is not padding.
@@ -107,7 +108,7 @@ struct Layer {
   DEVICE void send_stored(i64 group, unsigned tag) const {
     for (int held = place.part; tile_at(held) < TILES; held += place.parts) {
       unsigned bits = 0;
-      for_each_state(group, tile_at(held), [&](auto state, unsigned bit) { bits |= Element::value(state) ? bit : 0; });
+      for_each_state(group, tile_at(held), [&](auto state, unsigned bit) { bits |= state ? bit : 0; });
       send(tile_at(held), bits, tag);
     }
   }
@@ -130,8 +131,8 @@ struct Layer {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
           operand[i] = (word << i / 2 * 4) & (0x10001u << bit_place(2 * sixteen + i % 2, 0, 0));
-        multiply_tiles(sums[sixteen][0], operand, fragment.halves[0]);
-        multiply_tiles(sums[sixteen][1], operand, fragment.halves[1]);
+        multiply_halves(sums[sixteen][0], operand, fragment.halves[0]);
+        multiply_halves(sums[sixteen][1], operand, fragment.halves[1]);
       }
     }
     stream = {{opaque(stream.key[0]), opaque(stream.key[1])}, stream.draw};
@@ -165,11 +166,12 @@ struct Layer {
   }
 };
 
-using Visible = Layer<VISIBLE, HIDDEN, VISIBLE_STATE>;
+// A start that held probabilities could not be sent as bits, so the visible states are bool.
+using Visible = Layer<VISIBLE, HIDDEN, UInt8>;
 using Hidden = Layer<HIDDEN, VISIBLE, HIDDEN_STATE>;
 
 // `scratch` is cleared: a ticket counter padded to four words, then the two mailboxes of every crew.
-KERNEL resident(VISIBLE_STATE::Stored* visible_states, HIDDEN_STATE::Stored* hidden_states, i64 chains,
+KERNEL resident(UInt8::Stored* visible_states, HIDDEN_STATE::Stored* hidden_states, i64 chains,
                 const float* weight, i64 visible_stride, i64 hidden_stride, const float* visible_bias,
                 const float* hidden_bias, u64* rng, i64 sweeps, i64 first_chain, i64 members, i64 crews,
                 unsigned* scratch) {
@@ -183,7 +185,7 @@ KERNEL resident(VISIBLE_STATE::Stored* visible_states, HIDDEN_STATE::Stored* hid
   const Hidden hidden = {place, reinterpret_cast<Hidden::Weights*>(visible.weights_end()),
                          mailbox + Visible::WORDS * WARP, hidden_states, chains};
   if (thread_index() == 0) {
-    start = {{unsigned(rng[0]), unsigned(rng[0] >> 32)}, rng[1]};
+    start = Stream::at(rng);
     if (int(take_ticket(scratch)) == block_count() - 1) rng[1] = start.draw + 2 * sweeps;  // all have read it
   }
   visible.stage(weight, hidden_stride, visible_stride, visible_bias);

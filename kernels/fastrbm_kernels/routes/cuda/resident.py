@@ -9,36 +9,42 @@ from fastrbm_kernels.routes.cuda.loader import ELEMENTS, Kernel
 from fastrbm_kernels.state import Parameters
 
 
-def resident_kernel(visible: Tensor, hidden: Tensor, layout: ResidentLayout) -> Kernel:
-    constants = (
-        ("VISIBLE", visible.shape[1]),
-        ("HIDDEN", hidden.shape[1]),
-        ("VISIBLE_STATE", ELEMENTS[visible.dtype]),
-        ("HIDDEN_STATE", ELEMENTS[hidden.dtype]),
-    )
-    return Kernel("resident", layout.threads, constants, cooperative=True)
+class ResidentSweeps:
+    """`gibbs_sweeps` from bool visible states, with no tempering or clamp. The weight may have any strides."""
 
+    def __init__(self, layout: ResidentLayout, *, visible: int, hidden: int, hidden_type: torch.dtype) -> None:
+        constants = (("VISIBLE", visible), ("HIDDEN", hidden), ("HIDDEN_STATE", ELEMENTS[hidden_type]))
+        self.kernel = Kernel("resident", layout.threads, constants, cooperative=True)
+        self.layout = layout
+        self.blocks = layout.teams * layout.members
+        self.shared_bytes = layout.shared_bytes
 
-def resident_sweeps(
-    visible: Tensor,
-    hidden: Tensor,
-    parameters: Parameters,
-    rng: Tensor,
-    sweeps: int,
-    first_chain: int,
-    layout: ResidentLayout,
-) -> None:
-    """Draws hidden then visible units `sweeps` times, in place, and advances `rng`. The weight may have any strides."""
-    weight, visible_bias, hidden_bias = parameters
-    # Cleared for each call, so that calls on other streams and replays of a graph never see old words.
-    scratch = torch.zeros(layout.scratch_words, dtype=torch.int32, device=visible.device)
-    loader.launch(
-        resident_kernel(visible, hidden, layout),
-        layout.teams * layout.members,
-        layout.shared_bytes,
-        (
-            *(visible, hidden, len(visible)),
-            *(weight, weight.stride(0), weight.stride(1), visible_bias, hidden_bias),
-            *(rng, sweeps, first_chain, layout.members, layout.crews, scratch),
-        ),
-    )
+    def __call__(
+        self,
+        visible: Tensor,
+        hidden: Tensor,
+        parameters: Parameters,
+        rng: Tensor,
+        sweeps: int,
+        tempering: None = None,
+        clamped: None = None,
+        first_chain: int = 0,
+    ) -> Tensor:
+        weight, visible_bias, hidden_bias = parameters
+        arguments = (
+            visible,
+            hidden,
+            visible.shape[0],
+            weight,
+            *weight.stride(),
+            visible_bias,
+            hidden_bias,
+            rng,
+            sweeps,
+            first_chain,
+            self.layout.members,
+            self.layout.crews,
+            loader.scratch(self.layout.scratch_bytes, like=rng),
+        )
+        loader.launch(self.kernel, self.blocks, self.shared_bytes, arguments)
+        return rng.new_empty(0, dtype=torch.float64)

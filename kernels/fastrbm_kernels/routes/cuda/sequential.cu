@@ -6,9 +6,10 @@
 #include "hardware.cuh"
 #include "numbers.cuh"
 #include "reductions.cuh"
-#include "step.cuh"
+#include "rules.cuh"
+#include "rank_two.cuh"
 
-constexpr int WARPS = THREADS / WARP, SLOTS = ceil_div(COLUMNS, WARP), WIDTH = SLOTS * WARP;
+constexpr int SLOTS = ceil_div(COLUMNS, WARP), WIDTH = SLOTS * WARP;
 // How many fours of visible units each block adds up for the cluster.
 constexpr int SHARE = ceil_div(VISIBLE, 4 * CLUSTER_BLOCKS);
 
@@ -21,6 +22,7 @@ struct Shared {
   float hidden[WARPS][WIDTH], hidden_delta[WARPS][WIDTH];  // a copy for each warp saves a block barrier
   // With no momentum a velocity is just the last move, so it is rebuilt at the end from that move's factors.
   float last_hidden[WIDTH], last_delta[WIDTH], last_up[ROWS * THREADS], last_down[ROWS * THREADS];
+  float scales[ROWS * THREADS];  // each thread's own, for which it has no registers left
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "layouts.py must agree");
 
@@ -51,7 +53,7 @@ struct Sample {
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) stored[r] = exists && has_row(r) ? data[index * VISIBLE + visible_unit(r)] : 0;
   }
-  DEVICE float value(int row) const { return exists ? DATA::value(stored[row]) : bits_to_float(0x7FC00000u); }
+  DEVICE float value(int row) const { return exists ? DATA::value(stored[row]) : not_a_number(); }
 };
 
 // This warp's part of inputs times W.
@@ -91,7 +93,9 @@ DEVICE void reconstruct(Shared& shared, const Tile& w, float (&products)[ROWS]) 
   sync_cluster();
 #pragma unroll 1
   for (int job = thread_index(); job < CLUSTER_BLOCKS * SHARE; job += THREADS) {
-    Four* place = &shared.totals[block_index() * SHARE + job % SHARE];
+    const int four = block_index() * SHARE + job % SHARE;
+    if (4 * four >= VISIBLE) continue;  // no thread may have sent this one
+    Four* place = &shared.totals[four];
     store_in_block(job / SHARE, place->at, sum_fours<CLUSTER_BLOCKS>(&shared.shares[job % SHARE], SHARE).at);
   }
   sync_cluster();
@@ -132,7 +136,6 @@ KERNEL sequential(const DATA::Stored* data, i64 data_rows, const i64* order, con
   const Slopes slopes = {positive_slope, negative_slope};
   const Slopes output_slopes = {positive_output_slope, negative_output_slope};
   const int warp = warp_index();
-  const float scale = *data_scale;
 
   Tile w = {};
   for_each_weight([&](int r, int c, i64 offset) { w[r][c] = weight[offset]; });
@@ -141,6 +144,7 @@ KERNEL sequential(const DATA::Stored* data, i64 data_rows, const i64* order, con
   for (int r = 0; r < ROWS; ++r) {
     bv[r] = has_row(r) ? visible_bias[visible_unit(r)] : 0;
     x_mean[r] = has_row(r) ? visible_mean[visible_unit(r)] : 0;
+    shared.scales[visible_unit(r)] = has_row(r) ? data_scale[visible_unit(r)] : 0;
   }
 #pragma unroll
   for (int s = 0; s < SLOTS; ++s) {
@@ -157,7 +161,7 @@ KERNEL sequential(const DATA::Stored* data, i64 data_rows, const i64* order, con
   for (i64 step = 0; step < steps; ++step) {
     float x[ROWS], y[SLOTS];
 #pragma unroll
-    for (int r = 0; r < ROWS; ++r) x[r] = sample.value(r) * scale - x_mean[r];
+    for (int r = 0; r < ROWS; ++r) x[r] = sample.value(r) * shared.scales[visible_unit(r)] - x_mean[r];
     sample = Sample(data, data_rows, next_index);
     next_index = step + 2 < steps ? order[step + 2] : -1;
     const float cooldown = cooldowns[step];
@@ -196,15 +200,10 @@ KERNEL sequential(const DATA::Stored* data, i64 data_rows, const i64* order, con
 
     const float error = visible_terms.at[MISS_SQUARES] / VISIBLE;
     const Step up = PUBLISHED ? published_step(hidden_terms, visible_terms, cooldown)
-                              : joint_step(hidden_terms, visible_terms, adaptive, constant_step, cooldown);
+                              : rank_two_step(hidden_terms, visible_terms, adaptive, constant_step, cooldown);
     const Step down = PUBLISHED ? published_step(visible_terms, hidden_terms, cooldown) : up;
-    if (block_index() == 0 && thread_index() == 0) {
-      float* row = log + step * LOG_WIDTH;
-      row[LOG_ERROR] = error;
-      write_log(row, 0, up);
-      write_log(row, 1, down);
-    }
-    if (!isfinite(error)) continue;
+    if (block_index() == 0 && thread_index() == 0) write_log(log + step * LOG_WIDTH, error, up, down);
+    if (!can_apply(error, up, down)) continue;
 
     float up_moves[ROWS], down_moves[ROWS];
 #pragma unroll

@@ -1,50 +1,46 @@
 """Per-sample training of the ReLU RBM with W in a cluster's registers: the launcher of sequential.cu."""
 
-import torch
 from torch import Tensor
 
-from fastrbm_kernels import state as definitions
+from fastrbm_kernels.job import Job
 from fastrbm_kernels.routes.cuda import loader
 from fastrbm_kernels.routes.cuda.layouts import SequentialLayout
 from fastrbm_kernels.routes.cuda.loader import ELEMENTS, Kernel
+from fastrbm_kernels.routes.cuda.rules import rule_constants, step_arguments
 from fastrbm_kernels.state import LOG_WIDTH, AdaptiveState, Rule
 
-_RULE_NAMES = ("BIAS_GAIN", "STEP_FRACTION", "LONGEST_MOVE", "CENTRING_ROWS")
-_LOG_NAMES = ("LOG_ERROR", "LOG_STEPS", "LOG_NUMERATORS", "LOG_DENOMINATORS", "LOG_WIDTH")
-_SHARED_CONSTANTS = tuple((name, getattr(definitions, name)) for name in _RULE_NAMES + _LOG_NAMES)
 
+class SequentialSteps:
+    """`adaptive_steps` for batches of one row."""
 
-def sequential_kernel(visible: int, hidden: int, dtype: torch.dtype, rule: Rule, layout: SequentialLayout) -> Kernel:
-    constants = (
-        ("VISIBLE", visible),
-        ("HIDDEN", hidden),
-        ("ROWS", layout.rows),
-        ("COLUMNS", layout.columns),
-        ("SHARED_BYTES", layout.shared_bytes),
-        ("DATA", ELEMENTS[dtype]),
-        ("PUBLISHED", int(rule.name == "published")),
-    )
-    return Kernel("sequential", layout.threads, constants + _SHARED_CONSTANTS, cluster_blocks=layout.blocks)
+    def __init__(self, job: Job, layout: SequentialLayout) -> None:
+        assert isinstance(job.rule, Rule)
+        constants = (
+            ("VISIBLE", job.visible),
+            ("HIDDEN", job.hidden),
+            ("ROWS", layout.rows),
+            ("COLUMNS", layout.columns),
+            ("SHARED_BYTES", layout.shared_bytes),
+            ("DATA", ELEMENTS[job.visible_type]),
+            *rule_constants(published=job.rule.name == "published"),
+        )
+        self.kernel = Kernel("sequential", layout.threads, constants, cluster_blocks=layout.blocks)
+        self.blocks = layout.blocks
+        self.shared_bytes = layout.shared_bytes
 
-
-def sequential_steps(
-    data: Tensor, order: Tensor, cooldown: Tensor, state: AdaptiveState, rule: Rule, layout: SequentialLayout
-) -> Tensor:
-    """Takes one step on each row that `order` names, in one launch, and returns their log.
-
-    An index outside the data counts as a row of NaN. A step whose error is not finite is logged and changes nothing.
-    """
-    visible, hidden = state.weight.shape
-    log = state.weight.new_empty(len(order), LOG_WIDTH)
-    loader.launch(
-        sequential_kernel(visible, hidden, data.dtype, rule, layout),
-        layout.blocks,
-        layout.shared_bytes,
-        (
-            *(data, len(data), order, cooldown.float(), len(order)),
-            *state,
-            *map(float, rule.slopes + rule.output_slopes),
-            *(rule.name == "stable", float(rule.constant_step), log),
-        ),
-    )
-    return log
+    def __call__(
+        self,
+        data: Tensor,
+        targets: None,
+        order: Tensor,
+        cooldown: Tensor,
+        state: AdaptiveState,
+        rule: Rule,
+        all_reduce: None = None,
+    ) -> Tensor:
+        if order.shape != cooldown.shape:
+            raise ValueError("This operation was prepared for batches of one row.")
+        log = cooldown.new_empty((cooldown.shape[0], LOG_WIDTH))
+        arguments = step_arguments(data, order, cooldown, state, rule, log)
+        loader.launch(self.kernel, self.blocks, self.shared_bytes, arguments)
+        return log

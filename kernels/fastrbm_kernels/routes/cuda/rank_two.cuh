@@ -1,18 +1,10 @@
-// The step of every rule for one row; reference/adaptive.py defines them.
+// The sums of every step rule for a batch of one row.
 //
 // With y the hidden units and x1 the reconstruction, both centred, W moves along
 //     hidden step * x1 (x) hidden delta  +  visible step * visible delta (x) y.
 // That has rank 2, so every norm in the step size comes from four sums over each layer.
 // A layer's `factor` is what it gives to the other layer's term: y or x1.
 enum Term { FACTOR_SQUARES, CROSS, DELTA_SQUARES, MISS_SQUARES };
-
-constexpr float BIAS_STEP_GAIN = PUBLISHED ? 1 : BIAS_GAIN;
-
-struct Slopes {
-  float positive, negative;
-  DEVICE float at(float sum) const { return sum >= 0 ? positive : negative; }
-  DEVICE float activate(float sum) const { return at(sum) * sum; }
-};
 
 // Adds one unit to its layer's terms, and returns its delta.
 DEVICE float add_unit(Four& terms, Slopes slopes, float sum, float output, float target, float factor) {
@@ -25,16 +17,9 @@ DEVICE float add_unit(Four& terms, Slopes slopes, float sum, float output, float
   return delta;
 }
 
-struct Step {
-  float size, numerator, denominator;
-};
-
-DEVICE float ratio(float numerator, float denominator) { return denominator > 0 ? numerator / denominator : 0; }
-
 DEVICE Step published_step(const Four& own, const Four& other, float cooldown) {
   const float gain = other.at[FACTOR_SQUARES] + 1;
-  const float numerator = gain * own.at[CROSS], denominator = gain * gain * own.at[DELTA_SQUARES];
-  return {ratio(numerator, denominator) * cooldown, numerator, denominator};
+  return layer_step(gain * own.at[CROSS], gain * gain * own.at[DELTA_SQUARES], cooldown);
 }
 
 // The squared length of what a unit step does to one layer's sums: gain * delta + other's cross * factor.
@@ -43,20 +28,11 @@ DEVICE float squared_effect(const Four& own, const Four& other) {
   return gain * (gain * own.at[DELTA_SQUARES] + 2 * cross * own.at[CROSS]) + cross * cross * own.at[FACTOR_SQUARES];
 }
 
-// The stable rule, or with `adaptive` false the constant one.
-DEVICE Step joint_step(const Four& hidden, const Four& visible, bool adaptive, float constant_step, float cooldown) {
+DEVICE Step rank_two_step(const Four& hidden, const Four& visible, bool adaptive, float constant_step, float cooldown) {
   const float squared_length = visible.at[FACTOR_SQUARES] * hidden.at[DELTA_SQUARES] +
                                hidden.at[FACTOR_SQUARES] * visible.at[DELTA_SQUARES] +
                                2 * hidden.at[CROSS] * visible.at[CROSS];
   const float numerator = squared_length + BIAS_GAIN * (hidden.at[DELTA_SQUARES] + visible.at[DELTA_SQUARES]);
-  const float denominator = adaptive ? squared_effect(hidden, visible) + squared_effect(visible, hidden) : 0;
-  const float size = adaptive ? STEP_FRACTION * ratio(numerator, denominator) : constant_step;
-  const float length = sqrtf(squared_length);  // NaN if rounding took it below 0, and then the bound does not apply
-  return {(size * length > LONGEST_MOVE ? LONGEST_MOVE / length : size) * cooldown, numerator, denominator};
-}
-
-DEVICE void write_log(float* row, int side, Step step) {
-  row[LOG_STEPS + side] = step.size;
-  row[LOG_NUMERATORS + side] = step.numerator;
-  row[LOG_DENOMINATORS + side] = step.denominator;
+  const float denominator = squared_effect(hidden, visible) + squared_effect(visible, hidden);
+  return joint_step(numerator, denominator, squared_length, adaptive, constant_step, cooldown);
 }
