@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastrbm import edits
 from fastrbm.data.checks import Summary
 from fastrbm.data.feed import Segment
 from fastrbm.devices import upload
@@ -38,12 +39,15 @@ def spread(mean: Tensor, variance: Tensor) -> Tensor:
 
 def merged(tensors: dict[str, Tensor], name: str, summary: Summary) -> tuple[Tensor, Tensor]:
     """The mean and variance of this chunk together with all earlier ones, which `tensors[name]` keeps."""
-    moments = torch.stack([summary.mean, summary.variance, torch.full_like(summary.mean, summary.rows)])
     if name in tensors:
-        mean, variance, rows = tensors[name]
-        share, shift = summary.rows / (rows + summary.rows), summary.mean - mean
+        mean, variance, earlier_rows = tensors[name]
+        rows = earlier_rows + summary.rows
+        share = summary.rows / rows
+        shift = summary.mean - mean
         variance = variance.lerp(summary.variance, share) + share * (1 - share) * shift.square()
-        moments = torch.stack([mean + share * shift, variance, rows + summary.rows])
+        moments = torch.stack([mean + share * shift, variance, rows])
+    else:
+        moments = torch.stack([summary.mean, summary.variance, torch.full_like(summary.mean, summary.rows)])
     tensors[name] = moments
     return moments[0], moments[1]
 
@@ -92,7 +96,7 @@ class AdaptiveModel(Trainable):
     def _take_up(self, job: Job, course: Course) -> None:
         rule, before = self._rule(self._keeps_linear_output(job, course)), self._parameters()
         stale = "scale" not in self._tensors or rule.name != self._fitted_rule.name
-        if not stale:  # a user may have edited the parameters
+        if not stale and not edits.surely_unedited(before):  # a user may have edited the parameters
             stale = not all(map(torch.equal, before, self._plain_parameters()))
         if stale:
             self._tensors.pop("scale", None)
@@ -104,11 +108,10 @@ class AdaptiveModel(Trainable):
         if "scale" not in tensors:
             return True
         shift = (mean * tensors["scale"] - tensors["visible_mean"]).square().mean()
-        return bool((tensors["scale"] / scale).log().abs().max() > 0.3 or shift > 0.1)
+        return bool(((tensors["scale"] / scale).log().abs().max() > 0.3) | (shift > 0.1))
 
     def _export(self) -> None:
-        for name, tensor in self._plain_parameters()._asdict().items():
-            self._tensors[name] = tensor
+        self._tensors.update(self._plain_parameters()._asdict())
 
     def _prepare(self, job: Job, course: Course, routes: Routes) -> Advance:
         state = self._state

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from fastrbm import likelihood, sampling
 from fastrbm.arrays import like
 from fastrbm.data.sources import Source
-from fastrbm.devices import require_memory, upload
+from fastrbm.devices import CPU, require_memory, upload
 from fastrbm.errors import LikelihoodWarning, check_choice, check_count
 from fastrbm.likelihood import Annealer, LogPartition
 from fastrbm.model import weighted_mean
@@ -89,10 +90,10 @@ class BernoulliRBM(WeightedModel):
     @property
     def h_samples_(self) -> np.ndarray:
         """The persistent chains' hidden states."""
-        self._parameters()
+        check_is_fitted(self)
         if "chains" not in self._tensors:
             raise AttributeError("This model has not been trained, so it has no chains.")
-        return self._tensors["chains"].float().cpu().numpy()
+        return self._tensors["chains"].cpu().float().numpy()
 
     def free_energy(self, X: Any) -> Any:
         """F(v) for each row, where P(v) = exp(-F(v)) / Z."""
@@ -100,10 +101,7 @@ class BernoulliRBM(WeightedModel):
 
     def score_samples(self, X: Any) -> Any:
         """Each row's pseudo-likelihood: exact up to 32 features, and beyond that estimated from 8 of them."""
-        units = 32 if len(self._parameters().weight) <= 32 else 8
-        return like(
-            X, self._over_visible(lambda rows: likelihood.pseudo_likelihood(rows, self._parameters(rows), units), X)
-        )
+        return like(X, self._over_visible(self._pseudo_likelihood, X))
 
     def log_likelihood(self, X: Any) -> Any:
         """log P(v) for each row, with log Z from `log_partition()`."""
@@ -174,7 +172,7 @@ class BernoulliRBM(WeightedModel):
         ):
             check_count(name, count)
         weight = self._parameters().weight
-        require_memory(torch.device("cpu"), {"n_samples": 5 * n_samples * len(weight)})
+        require_memory(CPU, {"n_samples": 5 * n_samples * len(weight)})
         seed = self._next_seed(random_state)
         if min(weight.shape) <= sampling.MOST_EXACT_UNITS and n_steps is None and n_temperatures == 1:
             return self._sampler(seed).exact(n_samples).cpu().float().numpy()
@@ -210,6 +208,9 @@ class BernoulliRBM(WeightedModel):
 
     def _free_energy(self, rows: Tensor) -> Tensor:
         return likelihood.free_energy(rows, self._parameters(rows))
+
+    def _pseudo_likelihood(self, rows: Tensor) -> Tensor:
+        return likelihood.pseudo_likelihood(rows, self._parameters(rows), most_units=32 if rows.shape[1] <= 32 else 8)
 
     def _log_likelihood(self, X: Any) -> Tensor:
         return -self._over_visible(self._free_energy, X) - self.log_partition().value

@@ -16,9 +16,11 @@ from fastrbm.data.feed import Feed, make_resident
 from fastrbm.data.shuffle import Batching
 from fastrbm.data.sources import open_source, tensor_source
 from fastrbm.errors import DivergenceError, check_count, check_number
+from fastrbm.pacing import paced
 from fastrbm.training.trainable import seed_from
 
 Network = TypeVar("Network", bound=nn.Module)
+_STEPS_BETWEEN_WAITS = 8
 
 
 def encode_labels(labels: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
@@ -77,7 +79,7 @@ def train(
     with closing(Feed(sources, batching, first.device, (seed_from(random_state),))) as feed, torch.enable_grad():
         for epoch in tqdm(range(n_iter), "fine-tuning", unit=" epochs", disable=not verbose):
             epoch_loss = first.new_zeros(())
-            for step in range(batching.steps):
+            for step in paced(range(batching.steps), first.device, every=_STEPS_BETWEEN_WAITS):
                 data, order, _ = feed.segment(epoch, step, 1)
                 inputs = data[0][order].to(first.dtype)
                 if labels is None:

@@ -17,7 +17,8 @@ def _require(model: Any, *class_names: str) -> None:
 def _copies(model: BernoulliRBM) -> list[torch.Tensor]:
     if not isinstance(model, BernoulliRBM):
         raise ValueError(f"Only a fastrbm.BernoulliRBM converts; got a {type(model).__name__}.")
-    return [tensor.clone() for tensor in model._parameters()]
+    device = model._handover_device()
+    return [tensor.to(device, copy=True) for tensor in model._parameters()]
 
 
 def from_sklearn(model: Any, **params: Any) -> BernoulliRBM:

@@ -20,7 +20,8 @@ from fastrbm_kernels.state import Parameters, Tempering
 MOST_EXACT_UNITS = 25
 # A short round of annealing shows how many steps would make the interval this narrow.
 FIRST_STEPS, MOST_STEPS, WANTED_WIDTH = 1000, 16000, 0.5
-# On a GPU, a block of enumerated states is a few passes over 256 MB.
+# States are enumerated in blocks of this many values, and a GPU is waited for after this many blocks.
+_BLOCK_VALUES = {"cpu": 2**17, "cuda": 2**25}
 _BLOCKS_BETWEEN_WAITS = 16
 
 
@@ -81,7 +82,7 @@ def enumerate_states(parameters: Parameters) -> Iterator[Tensor]:
     """
     weight, visible_bias, hidden_bias = (tensor.double() for tensor in parameters)
     (visible, hidden), device = weight.shape, weight.device
-    low = min(visible, max(int(math.log2({"cpu": 2**17, "cuda": 2**25}[device.type] / hidden)), 0))
+    low = min(visible, max(int(math.log2(_BLOCK_VALUES[device.type] / hidden)), 0))
     low_bits = bits_of(torch.arange(2**low, device=device), low).double()
     b, low_terms = weight[:low].T @ low_bits.T, low_bits @ visible_bias[:low]
     group = min(int(700 / (1 + float((weight.abs().sum(0) + hidden_bias.abs()).max()))), 16, hidden)
@@ -151,8 +152,12 @@ class Annealer:
 
     def _rounding(self, visible: Tensor) -> Tensor:
         """log of the true model over the rounded one."""
-        rounded, true = (Parameters(*(t.double() for t in p)) for p in (self.parameters, self.true_parameters))
-        return free_energy(visible.double(), rounded) - free_energy(visible.double(), true)
+        states = visible.double()
+        rounded, true = (
+            free_energy(states, Parameters._make(tensor.double() for tensor in parameters))
+            for parameters in (self.parameters, self.true_parameters)
+        )
+        return rounded - true
 
     @property
     def base_log_partition(self) -> float:

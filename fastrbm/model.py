@@ -6,21 +6,20 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from fastrbm import storage
-from fastrbm.arrays import is_foreign, like
+from fastrbm import edits, storage
+from fastrbm.arrays import like
 from fastrbm.data.checks import check_values, check_weights, open_column
-from fastrbm.data.sources import Source, open_source
-from fastrbm.devices import require_memory, resolve_device
+from fastrbm.data.sources import Source, device_of, open_source
+from fastrbm.devices import CPU, device_for_handover, home_of, require_memory, resolve_device
 from fastrbm.training.course import Course
 from fastrbm_kernels.precision import full_precision
 from fastrbm_kernels.state import Parameters
-
-CPU = torch.device("cpu")
 
 
 def map_rows(
@@ -37,7 +36,7 @@ def map_rows(
     dtype, result = torch.promote_types(source.dtype, torch.float32), None
     if keep_bool and source.dtype == torch.bool:
         dtype = torch.bool
-    home = source.tensor.device if source.tensor is not None and (isinstance(data, Tensor) or is_foreign(data)) else CPU
+    home = home_of(data)
     with full_precision():
         for rows, chunk in source.chunks(device, widest):
             check_values(chunk, rows.start, "X", unit_interval, allow_nan)
@@ -48,6 +47,12 @@ def map_rows(
             result[rows] = values
     assert result is not None
     return result
+
+
+def transformer_output(estimator: BaseEstimator, X: Any, values: Tensor) -> Any:
+    """In X's kind of array, unless scikit-learn is to make a data frame of it, which it cannot from a GPU."""
+    container = getattr(estimator, "_sklearn_output_config", {}).get("transform", get_config()["transform_output"])
+    return like(X if container == "default" else None, values)
 
 
 def check_features(estimator: BaseEstimator, X: Any, source: Source, reset: bool = False) -> None:
@@ -74,13 +79,11 @@ def _checked_copy(values: Any, name: str, shape: tuple[int, ...] | None = None) 
 
 
 def _exposed(name: str) -> Any:
-    """A parameter as a NumPy array: the model's own memory on a CPU, and a read-only copy of it from a GPU."""
+    """A parameter as a NumPy array, which can be assigned to or edited in place."""
 
     def get(model: "Model") -> np.ndarray:
         check_is_fitted(model)
-        array = model._tensors[name].cpu().numpy().T
-        array.flags.writeable &= not model._tensors[name].is_cuda
-        return array
+        return edits.lend(model._tensors[name])
 
     def put(model: "Model", values: Any) -> None:
         tensor = _checked_copy(values, name, None if name == "weight" else (len(values),))
@@ -104,6 +107,8 @@ class Model(storage.Saved, BaseEstimator):
     _facts: dict[str, Any]  # what was decided from the data
     _course: Course | None
     _unit_interval = False
+    _given_gpu_data = False
+    _pickled_for: str | None = None  # the `device` of the model that this one is a pickle of
 
     components_ = _exposed("weight")
     intercept_hidden_ = _exposed("hidden_bias")
@@ -120,7 +125,8 @@ class Model(storage.Saved, BaseEstimator):
         visible = _checked_copy(visible_bias, "visible_bias", tuple(matrix.shape[:1]))
         hidden = _checked_copy(hidden_bias, "hidden_bias", tuple(matrix.shape[1:]))
         model._adopt(Parameters(matrix, visible, hidden)._asdict())
-        model._parameters()
+        model._given_gpu_data = home_of(weight).type == "cuda"
+        model._place(near=home_of(weight))
         return model
 
     def _adopt(self, tensors: dict[str, Tensor]) -> None:
@@ -168,10 +174,17 @@ class Model(storage.Saved, BaseEstimator):
         """On the model's device, or as `like`'s type."""
         if like is not None:
             return Parameters(*(self._tensors[name].to(like) for name in Parameters._fields))
+        return self._place()
+
+    def _devices(self) -> list[torch.device]:
+        return [self._tensors[name].device for name in Parameters._fields]
+
+    def _place(self, near: torch.device = CPU) -> Parameters:
+        """Moves the model to its device. "auto" follows data that are on a GPU, and else stays on the one it has."""
         check_is_fitted(self)
-        device = resolve_device(self.device)
-        with torch.inference_mode(False):  # tensors made in that mode could never be trained again
-            self._tensors.update({name: t.to(device, copy=t.is_inference()) for name, t in self._tensors.items()})
+        # A pickle can be used on a machine that lacks its GPU, though not trained there under that setting.
+        device = resolve_device(self.device, [near, *self._devices()], required=self.device != self._pickled_for)
+        self._tensors.update({name: edits.moved(tensor, device) for name, tensor in self._tensors.items()})
         parameters = Parameters(*(self._tensors[name] for name in Parameters._fields))
         if parameters.weight.shape != (*parameters.visible_bias.shape, *parameters.hidden_bias.shape):
             hidden, visible = len(parameters.hidden_bias), len(parameters.visible_bias)
@@ -180,8 +193,11 @@ class Model(storage.Saved, BaseEstimator):
             )
         return parameters
 
+    def _handover_device(self) -> torch.device:
+        return device_for_handover(self.device, self._parameters().weight.device, self._given_gpu_data)
+
     def _open_visible(self, X: Any) -> Source:
-        self._parameters()
+        self._place(near=device_of(X))
         source = open_source(X)
         check_features(self, X, source)
         return source
@@ -195,20 +211,26 @@ class Model(storage.Saved, BaseEstimator):
         return map_rows(function, X, source, weight.device, weight.shape[1], self._unit_interval, **options)
 
     def _over_hidden(self, function: Callable[[Tensor], Tensor], X: Any) -> Any:
-        weight, source = self._parameters().weight, open_source(X)
+        weight, source = self._place(near=device_of(X)).weight, open_source(X)
         if source.width != weight.shape[1]:
             raise ValueError(f"X has {source.width} features, but the model has {weight.shape[1]} hidden units.")
         return like(X, map_rows(function, X, source, weight.device, len(weight), self._unit_interval))
+
+    def _edited_tensors(self) -> dict[str, Tensor]:
+        for tensor in self._tensors.values():
+            edits.collect(tensor)
+        return self._tensors
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle made on a GPU opens on any machine."""
         state = dict(super().__getstate__())
         if "_tensors" in state:
-            state["_tensors"] = {name: tensor.cpu() for name, tensor in state["_tensors"].items()}
+            state["_tensors"] = {name: tensor.cpu() for name, tensor in self._edited_tensors().items()}
+            state["_pickled_for"] = self.device
         return state
 
     def _pack(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        return {"facts": self._facts, "course": self._course and asdict(self._course)}, self._tensors
+        return {"facts": self._facts, "course": self._course and asdict(self._course)}, self._edited_tensors()
 
     def _unpack(self, state: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self._tensors = {name: tensor for name, tensor in tensors.items() if "/" not in name}  # those are settings

@@ -30,15 +30,19 @@ class BernoulliRBM(nn.Module):
             n_visible=n_visible, n_hidden=n_hidden, n_chains=n_chains, gibbs_steps=gibbs_steps
         ).items():
             check_count(name, count)
-        seed = int(torch.randint(2**62, ())) if seed is None else seed
-        random = torch.Generator().manual_seed(seed)
         self.gibbs_steps = gibbs_steps
-        self.weight = nn.Parameter(0.01 * torch.randn(n_visible, n_hidden, generator=random))
-        self.visible_bias = nn.Parameter(torch.zeros(n_visible))
-        self.hidden_bias = nn.Parameter(torch.zeros(n_hidden))
-        self.register_buffer("chains", torch.rand(n_chains, n_visible, generator=random) < 0.5)
-        self.register_buffer("hidden_chains", torch.zeros(n_chains, n_hidden, dtype=torch.bool))
-        self.register_buffer("rng", ops.random_state(seed))
+        # Drawn on the host, so that a seed gives the same module on every device.
+        seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
+        random = torch.Generator().manual_seed(seed)
+        weight = 0.01 * torch.randn(n_visible, n_hidden, generator=random, device="cpu")
+        chains = torch.rand(n_chains, n_visible, generator=random, device="cpu") < 0.5
+        device = torch.get_default_device()
+        self.weight = nn.Parameter(weight.to(device))
+        self.visible_bias = nn.Parameter(torch.zeros(n_visible, device=device))
+        self.hidden_bias = nn.Parameter(torch.zeros(n_hidden, device=device))
+        self.register_buffer("chains", chains.to(device))
+        self.register_buffer("hidden_chains", torch.zeros(n_chains, n_hidden, dtype=torch.bool, device=device))
+        self.register_buffer("rng", ops.random_state(seed, device))
 
     @classmethod
     def from_estimator(cls, estimator: bernoulli_rbm.BernoulliRBM, n_chains: int = 128, gibbs_steps: int = 1) -> Self:
@@ -46,7 +50,7 @@ class BernoulliRBM(nn.Module):
         module = cls(len(parameters.visible_bias), len(parameters.hidden_bias), n_chains, gibbs_steps)
         chains = estimator._starting_points(n_chains, int(module.rng[0]))
         module.load_state_dict({**parameters._asdict(), "chains": chains}, strict=False)
-        return module.to(chains.device)
+        return module.to(estimator._handover_device())
 
     def to_estimator(self) -> bernoulli_rbm.BernoulliRBM:
         """A copy with the estimator's likelihood, sampling and saving."""

@@ -7,8 +7,8 @@ import torch
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from torch import Tensor
 
-from fastrbm.arrays import like
 from fastrbm.errors import check_count
+from fastrbm.model import transformer_output
 from fastrbm.training.trainable import Trainable
 from fastrbm_kernels.reference.adaptive import activate
 
@@ -16,7 +16,7 @@ from fastrbm_kernels.reference.adaptive import activate
 class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable):
     def transform(self, X: Any) -> Any:
         """The hidden units' activations, or for a Bernoulli RBM their probabilities."""
-        return like(X, self._over_visible(self._up, X))
+        return transformer_output(self, X, self._over_visible(self._up, X))
 
     def inverse_transform(self, X: Any) -> Any:
         """The visible units that these hidden activations stand for."""

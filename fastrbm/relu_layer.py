@@ -12,8 +12,8 @@ from fastrbm.adaptive_model import ACTIVATIONS, AdaptiveModel, merged, spread
 from fastrbm.arrays import like
 from fastrbm.data.checks import check_weights, open_column
 from fastrbm.data.sources import Source, open_source
+from fastrbm.devices import CPU
 from fastrbm.errors import check_choice
-from fastrbm.model import CPU
 from fastrbm.training.course import Course
 from fastrbm.training.job import Job
 from fastrbm_kernels.reference.adaptive import activate
@@ -119,8 +119,9 @@ class ReluLayer(MultiOutputMixin, RegressorMixin, AdaptiveModel):
         """Signed targets may first come in a later chunk."""
         if self.output_activation != "auto" or self.rule == "published":
             return self._wants_linear_output(job, course)
-        variance = merged(dict(self._tensors), "target_moments", job.summaries[1])[1]
-        return self._fitted_rule.linear_output or self._signed(job, course, variance)
+        if self._fitted_rule.linear_output or not job.summaries[1].has_negative:
+            return self._fitted_rule.linear_output
+        return self._signed(job, course, merged(dict(self._tensors), "target_moments", job.summaries[1])[1])
 
     @staticmethod
     def _signed(job: Job, course: Course, variance: Tensor) -> bool:

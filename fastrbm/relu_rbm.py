@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from fastrbm import ops
@@ -73,7 +74,7 @@ class ReluRBM(RBM, AdaptiveModel):
 
     @property
     def visible_activation_(self) -> str:
-        self._parameters()
+        check_is_fitted(self)
         return "linear" if self._fitted_rule.linear_output else "relu"
 
     def _check_settings(self) -> None:
@@ -97,7 +98,7 @@ class ReluRBM(RBM, AdaptiveModel):
 
     def _wants_linear_output(self, job: Job, course: Course) -> bool:
         if self.visible_activation == "auto" and self.rule != "published":
-            return bool(job.summaries[0].low.min() < 0)
+            return job.summaries[0].has_negative
         return self.visible_activation == "linear"
 
     def _keeps_linear_output(self, job: Job, course: Course) -> bool:

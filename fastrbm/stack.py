@@ -14,10 +14,10 @@ from fastrbm import finetune, storage
 from fastrbm.arrays import like
 from fastrbm.bernoulli_rbm import BernoulliRBM
 from fastrbm.data.feed import make_resident
-from fastrbm.data.sources import Source, open_source
-from fastrbm.devices import require_memory, upload
+from fastrbm.data.sources import Source, device_of, open_source
+from fastrbm.devices import CPU, device_for_handover, home_of, require_memory, upload
 from fastrbm.errors import is_auto
-from fastrbm.model import check_features, check_same_columns, map_rows, weighted_mean
+from fastrbm.model import check_features, check_same_columns, map_rows, transformer_output, weighted_mean
 from fastrbm.rbm import RBM
 from fastrbm.relu_rbm import ReluRBM
 from fastrbm.training.loop import Checkpoints
@@ -27,7 +27,7 @@ from fastrbm_kernels.precision import full_precision
 _INHERITED = ("batch_size", "n_iter", "precision")
 
 
-def _torch_layer(layer: RBM, hidden: bool) -> list[nn.Module]:
+def _torch_layer(layer: RBM, hidden: bool, device: torch.device) -> list[nn.Module]:
     weight, visible_bias, hidden_bias = layer._parameters()
     matrix, bias, slopes = (
         (weight.T, hidden_bias, layer._slopes(True)) if hidden else (weight, visible_bias, layer._slopes(False))
@@ -35,7 +35,7 @@ def _torch_layer(layer: RBM, hidden: bool) -> list[nn.Module]:
     gain = 1.0 if slopes is None else slopes[0]
     if gain <= 0:
         raise ValueError("A layer whose positive_slope is not above 0 has no plain PyTorch form.")
-    linear = nn.utils.skip_init(nn.Linear, matrix.shape[1], len(matrix), device=weight.device, dtype=weight.dtype)
+    linear = nn.utils.skip_init(nn.Linear, matrix.shape[1], len(matrix), device=device, dtype=weight.dtype)
     linear.load_state_dict({"weight": gain * matrix, "bias": gain * bias})
     if slopes is None:
         return [linear, nn.Sigmoid()]
@@ -51,6 +51,8 @@ class DeepBeliefNetwork(ClassNamePrefixFeaturesOutMixin, TransformerMixin, stora
     The other settings are those of every estimator (docs/api.md). They go to each layer that has left its own at the
     default; `device`, `distributed` and `verbose` go to all.
     """
+
+    _given_gpu_data = False
 
     def __init__(
         self,
@@ -109,13 +111,14 @@ class DeepBeliefNetwork(ClassNamePrefixFeaturesOutMixin, TransformerMixin, stora
 
     def transform(self, X: Any) -> Any:
         """The top layer's activations."""
-        return like(X, self._over(X, self._up))
+        return transformer_output(self, X, self._over(X, self._up))
 
     def inverse_transform(self, X: Any) -> Any:
         source, top = open_source(X), self.layers_[-1]
         if source.width != self._n_features_out:
             raise ValueError(f"X has {source.width} features, but the top layer has {self._n_features_out} units.")
-        return like(X, map_rows(self._down, X, source, self._device(), self._widest, top._unit_interval))
+        device = self._device(near=source.device)
+        return like(X, map_rows(self._down, X, source, device, self._widest, top._unit_interval))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the mean squared error of reconstructing X through the whole stack."""
@@ -136,24 +139,26 @@ class DeepBeliefNetwork(ClassNamePrefixFeaturesOutMixin, TransformerMixin, stora
 
     def to_torch(self) -> nn.Sequential:
         """Plain PyTorch layers, with their own copy of the parameters, that compute `transform`."""
-        return nn.Sequential(*(module for layer in self.layers_ for module in _torch_layer(layer, hidden=True)))
+        return self._network(self._handover_device(self._given_gpu_data))
 
     def to_autoencoder(self) -> nn.Sequential:
         """The stack unrolled, with untied weights: `inverse_transform` of `transform`."""
-        decoder = (module for layer in reversed(self.layers_) for module in _torch_layer(layer, hidden=False))
-        return nn.Sequential(*self.to_torch(), *decoder)
+        return self._network(self._handover_device(self._given_gpu_data), unrolled=True)
 
     def fine_tune_autoencoder(self, X: Any, **options: Any) -> nn.Sequential:
         """`to_autoencoder()` after backpropagation on the squared error. `options` are those of finetune.train."""
-        return finetune.train(self.to_autoencoder(), self._checked(X), **{"random_state": self.random_state, **options})
+        source = self._checked(X)
+        network = self._network(self._device(near=source.device), unrolled=True)
+        return self._fine_tuned(network, source, None, options)
 
     def fine_tune_classifier(self, X: Any, y: Any = None, **options: Any) -> nn.Sequential:
         """`to_torch()` and a linear layer, after backpropagation. Output i is the logit of `classes_[i]`."""
         source = self._checked(X)
         classes, labels = finetune.encode_labels(source.labels if y is None else y, source.rows)
-        network = self.to_torch().append(finetune.zero_head(self._n_features_out, len(classes), self._device()))
+        device = self._device(near=source.device)
+        network = self._network(device).append(finetune.zero_head(self._n_features_out, len(classes), device))
         network.classes_ = classes  # type: ignore[assignment]
-        return finetune.train(network, source, labels, **{"random_state": self.random_state, **options})
+        return self._fine_tuned(network, source, labels, options)
 
     @property
     def layers_(self) -> list[RBM]:
@@ -190,8 +195,26 @@ class DeepBeliefNetwork(ClassNamePrefixFeaturesOutMixin, TransformerMixin, stora
         tags.input_tags.sparse, tags.transformer_tags.preserves_dtype = True, ["float64", "float32"]
         return tags
 
-    def _device(self) -> torch.device:
-        return [layer._parameters() for layer in self.layers_][0].weight.device
+    def _device(self, near: torch.device = CPU) -> torch.device:
+        """Moves all layers to one device."""
+        for layer in self.layers_:
+            near = layer._place(near).weight.device
+        return near
+
+    def _handover_device(self, data_on_gpu: bool) -> torch.device:
+        return device_for_handover(self.device, self._device(), data_on_gpu)
+
+    def _network(self, device: torch.device, unrolled: bool = False) -> nn.Sequential:
+        directions = [(layer, True) for layer in self.layers_]
+        if unrolled:
+            directions += [(layer, False) for layer in reversed(self.layers_)]
+        return nn.Sequential(*(module for layer, up in directions for module in _torch_layer(layer, up, device)))
+
+    def _fine_tuned(
+        self, network: nn.Sequential, source: Source, labels: np.ndarray | None, options: dict[str, Any]
+    ) -> nn.Sequential:
+        finetune.train(network, source, labels, **{"random_state": self.random_state, **options})
+        return network.to(self._handover_device(data_on_gpu=source.device.type == "cuda"))
 
     def _up(self, rows: Tensor) -> Tensor:
         for layer in self.layers_:
@@ -210,7 +233,9 @@ class DeepBeliefNetwork(ClassNamePrefixFeaturesOutMixin, TransformerMixin, stora
         return source
 
     def _over(self, X: Any, function: Any) -> Tensor:
-        return map_rows(function, X, self._checked(X), self._device(), self._widest, self.layers_[0]._unit_interval)
+        source = self._checked(X)
+        device = self._device(near=source.device)
+        return map_rows(function, X, source, device, self._widest, self.layers_[0]._unit_interval)
 
     def _placed(self, layers: list[RBM]) -> list[RBM]:
         for layer in layers:
@@ -256,10 +281,11 @@ class DeepBeliefNetwork(ClassNamePrefixFeaturesOutMixin, TransformerMixin, stora
     def _train(
         self, X: Any, layers: list[RBM], weights: Any, validation: Any, checkpoints: Checkpoints | None, method: str
     ) -> Self:
-        device, ranks = meet(self.device, self.distributed)
+        fresh = not layers[0].__sklearn_is_fitted__()
+        near = [device_of(X), *([] if fresh else layers[0]._devices())]
+        device, ranks = meet(self.device, self.distributed, near)
         with ranks.together():
             source, held = open_source(X), None if validation is None else open_source(validation, "validation")
-            fresh = not layers[0].__sklearn_is_fitted__()
             check_features(BaseEstimator() if fresh else self, X, source, reset=fresh)
             check_same_columns(X, validation)
             widths = [source.width, *(layer.n_components for layer in layers)]
@@ -267,11 +293,12 @@ class DeepBeliefNetwork(ClassNamePrefixFeaturesOutMixin, TransformerMixin, stora
             require_memory(device, {f"n_components ({widths[1:]})": needs})
 
         def adopt() -> None:
-            """Only once the first layer has accepted the data, so that a refused fit leaves the old model."""
+            """Only once the first layer has trained, so that a fit that is refused or fails leaves the old model."""
             if fresh and layers[0].__sklearn_is_fitted__():
                 if getattr(self, "_layers", layers) is not layers:
                     self.__dict__.pop("preprocessing", None)  # it described the earlier data
                 self._layers = layers
+                self._given_gpu_data = home_of(X).type == "cuda"
                 check_features(self, X, first_source, reset=True)
 
         def write() -> None:

@@ -70,9 +70,8 @@ def describe(estimator: Any, tensors: dict[str, Tensor], prefix: str = "") -> di
             return [setting(f"{name}.{index}", item) for index, item in enumerate(value)]
         if callable(value):
             points = _schedule_points(estimator)
-            tensors[f"{prefix}{name}/table"] = torch.tensor(
-                np.array([points, [float(value(p)) for p in points.tolist()]])
-            )
+            table = np.array([points, [float(value(point)) for point in points.tolist()]])
+            tensors[f"{prefix}{name}/table"] = torch.from_numpy(table)
             return {"schedule": f"{prefix}{name}/table"}
         if isinstance(value, (np.random.RandomState, np.random.Generator)):
             return None  # the seed drawn from it is in the course

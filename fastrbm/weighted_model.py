@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastrbm import ops
+from fastrbm import edits, ops
 from fastrbm.adaptive_model import merged, random_weight
+from fastrbm.data.checks import cosines
 from fastrbm.data.feed import Segment
 from fastrbm.data.shuffle import Batching
 from fastrbm.data.sources import Source
@@ -155,7 +156,7 @@ class WeightedModel(RBM):
     def _take_up(self, job: Job, course: Course) -> None:
         parameters, tensors = self._parameters(), self._tensors
         tensors["data_mean"] = merged(tensors, "moments", job.summaries[0])[0].float()
-        if self._signature() != self._facts.get("signature"):
+        if not edits.surely_unedited(parameters) and self._signature() != self._facts.get("signature"):
             self._restart_from_kept()
         if "chains" not in tensors:
             tensors.update(self._fresh_state(parameters, tensors["data_mean"], course))
@@ -224,10 +225,9 @@ class WeightedModel(RBM):
     def _signature(self) -> float:
         """Shows whether a user has edited the parameters since training left them."""
         weight, visible_bias, hidden_bias = (self._tensors[name] for name in self._kept)
-        values = torch.cat(
-            [weight @ torch.arange(weight.shape[1]).to(weight).cos(), visible_bias, hidden_bias]
-        ).double()
-        return float(values @ torch.arange(len(values)).to(values).cos())
+        mixed = weight @ cosines(weight.shape[1], weight.dtype, weight.device)
+        values = torch.cat([mixed, visible_bias, hidden_bias]).double()
+        return float(values @ cosines(len(values), values.dtype, values.device))
 
     def _export(self) -> None:
         self._facts["signature"] = self._signature()

@@ -258,6 +258,30 @@ def test_training_is_unmoved_by_the_callers_modes():
     np.testing.assert_array_equal(model.partial_fit(BITS).components_, expected.fit(BITS).partial_fit(BITS).components_)
 
 
+def test_no_tensor_is_made_on_the_callers_default_device(tmp_path):
+    """A "meta" tensor has no values, so using one fails as using one on the wrong device would."""
+    dataset = TensorDataset(torch.tensor(BITS))
+
+    def results():
+        model = BernoulliRBM(5, beta=lambda done: 0.5, n_temperatures=2, n_iter=2, random_state=0, device="cpu")
+        model.fit(dataset, sample_weight=np.arange(101)).set_params(n_chains=40).partial_fit(BITS)
+        model.save(tmp_path / "model")
+        stack = DeepBeliefNetwork([5, 3], n_iter=1, random_state=0, device="cpu").fit(BITS).partial_fit(BITS)
+        layer = ReluLayer(n_iter=1, random_state=0, device="cpu").fit(BITS, BITS[:, 0])
+        return [
+            model.sample(3, n_steps=2, n_temperatures=2),
+            model.impute(np.where(BITS, np.nan, 0)),
+            model.log_partition("annealed", n_steps=200).value,
+            stack.fine_tune_classifier(BITS, BITS[:, 0], n_iter=1).history_,
+            layer.predict(BITS),
+        ]
+
+    expected = results()
+    with torch.device("meta"):
+        found = results()
+    np.testing.assert_equal(found, expected)
+
+
 def test_validation_columns_must_match():
     frame = pd.DataFrame(BITS).add_prefix("c")
     with pytest.raises(ValueError, match="another order"):

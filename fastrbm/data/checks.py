@@ -1,6 +1,7 @@
 """One pass over the data that refuses bad values and gathers what training starts from."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastrbm.data.sources import Source, open_source
+from fastrbm.devices import CPU, upload
 from fastrbm.training.ranks import Ranks
 
 
@@ -17,8 +19,8 @@ class Summary:
 
     mean: Tensor
     variance: Tensor
-    low: Tensor
-    high: Tensor
+    constant: Tensor  # bool
+    has_negative: bool  # in any column
     rows: float  # with weights, the number of equal rows that would tell as much
 
 
@@ -29,12 +31,13 @@ def _refuse(chunk: Tensor, bad: Tensor, first_row: int, name: str, cure: str) ->
     raise ValueError(f"{name} contains {shown} at row {first_row + row}, column {column}. {cure}")
 
 
-def check_values(chunk: Tensor, first_row: int, name: str, unit_interval: bool, allow_nan: bool = False) -> None:
+def check_values(chunk: Tensor, first_row: int, name: str, unit_interval: bool, allow_nan: bool = False) -> bool:
+    """Returns whether any value is negative, which the same wait for the device shows."""
     if chunk.dtype == torch.bool:
-        return
+        return False
     if allow_nan:
         chunk = chunk.masked_fill(chunk.isnan(), 0)
-    low, high = map(float, torch.aminmax(chunk))
+    low, high = torch.stack(torch.aminmax(chunk)).tolist()
     largest = float(torch.finfo(torch.float32).max)
     if not -largest <= low <= high <= largest:
         cure = "Every value must be finite in float32: drop, fill or rescale such entries first."
@@ -44,6 +47,7 @@ def check_values(chunk: Tensor, first_row: int, name: str, unit_interval: bool, 
         cure = "A BernoulliRBM needs values in [0, 1]: scale or binarise the data (pixels / 255), or use ReluRBM."
         label = f"Negative values in data: {name}" if low < 0 else name
         _refuse(chunk, (chunk.double() < -1e-6) | (chunk.double() > 1 + 1e-6), first_row, label, cure)
+    return bool(np.float32(low) < 0)
 
 
 def check_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
@@ -54,7 +58,7 @@ def check_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
     column = open_column(sample_weight, "sample_weight")
     if column.rows != rows or not column.vector:
         raise ValueError(f"sample_weight must be a vector with one weight for each of the {rows} rows.")
-    weights = column.gathered(torch.device("cpu"), torch.float64).numpy()[:, 0]
+    weights = column.gathered(CPU, torch.float64).numpy()[:, 0]
     if not np.isfinite(weights).all() or weights.min() < 0 or not weights.any():
         raise ValueError("sample_weight must be finite and not negative, with at least one weight above zero.")
     return weights if 1e-100 < weights.max() < 1e100 else weights / weights.max()  # their squares must stay finite
@@ -70,40 +74,70 @@ def open_column(values: Any, name: str) -> Source:
 
 
 class Scan:
-    """This rank's rows, checked and summed. Sums are taken about the first row, so a large offset costs no digits."""
+    """This rank's rows, checked and summed. Sums are taken about the first row, so a large offset costs no digits.
+
+    With `identify`, `fingerprint` tells one data set from another, and from its own rows in another order.
+    """
 
     def __init__(
-        self, source: Source, device: torch.device, weights: np.ndarray | None, name: str, unit_interval: bool = False
+        self,
+        source: Source,
+        device: torch.device,
+        weights: np.ndarray | None,
+        name: str,
+        unit_interval: bool = False,
+        identify: bool = True,
     ) -> None:
         first = 0 if weights is None else int(np.argmax(weights > 0))
-        self.rows, self.origin = source.rows, source.read(slice(first, first + 1))[0].to(device).float().double()
-        self.total, self.squares = torch.zeros_like(self.origin), torch.zeros_like(self.origin)
-        self.low, self.high = self.origin.float(), self.origin.float()
+        self.rows = source.rows
+        self.origin = source.read(slice(first, first + 1))[0].to(device).float().double()
+        self.total, self.squares = self.origin.new_zeros(2, source.width)
+        self.has_negative = False
         self.weight = float(source.rows if weights is None else weights.sum())
         self.squared_weight = float(source.rows if weights is None else weights @ weights)
-        columns, check = torch.arange(source.width, dtype=torch.float64, device=device).cos(), self.origin.new_zeros(())
+        columns = cosines(source.width, torch.float64, device)
+        order_check: Tensor | float = 0.0
         for rows, chunk in source.chunks(device):
-            check_values(chunk, rows.start, name, unit_interval)
+            negative = check_values(chunk, rows.start, name, unit_interval)
             values = chunk.float()
-            weight = self.origin.new_ones(len(chunk)) if weights is None else torch.tensor(weights[rows], device=device)
-            if weights is not None:  # a row of no weight must not even set the range
-                values = torch.where(weight[:, None] > 0, values, self.origin.float())
-            self.low, self.high = self.low.minimum(values.amin(0)), self.high.maximum(values.amax(0))
+            if weights is None:
+                weight = self.origin.new_ones(len(chunk))
+            else:
+                weight = upload(weights[rows].copy(), device)
+                negative = negative and bool(((values.amin(1) < 0) & (weight > 0)).any())
+            self.has_negative |= negative
             centred = values.double().sub_(self.origin)
-            place = torch.arange(rows.start, rows.stop, dtype=torch.float64, device=device).cos_()
-            check += (centred @ columns) @ (place * weight)
+            if identify:
+                place = torch.arange(rows.start, rows.stop, dtype=torch.float64, device=device).cos_()
+                order_check = order_check + (centred @ columns) @ (place * weight)
             self.total += weight @ centred
             self.squares += weight @ centred.square_()
-        # Tells one data set from another, and from its own rows in another order.
-        self.fingerprint = [float(source.rows), float(self.origin @ columns), float(self.squares.sum()), float(check)]
+        self.fingerprint: list[float] = []
+        if isinstance(order_check, Tensor):
+            marks = torch.stack([self.origin @ columns, self.squares.sum(), order_check])
+            self.fingerprint = [float(source.rows), *marks.tolist()]
 
     def summary(self, ranks: Ranks) -> Summary:
         offset = self.total / self.weight if self.weight else self.total
-        own_mean, own_squares = self.origin + offset, self.squares - self.total * offset
-        weight, squared_weight = ranks.sum(self.total.new_tensor([self.weight, self.squared_weight])).tolist()
-        mean = ranks.sum(own_mean * (self.weight / weight))
-        variance = ranks.sum(own_squares + self.weight * (own_mean - mean).square()).clamp(min=0) / weight
-        return Summary(mean, variance, -ranks.max(-self.low), ranks.max(self.high), weight**2 / squared_weight)
+        mean = self.origin + offset
+        squares = self.squares - self.total * offset
+        weight, squared_weight = self.weight, self.squared_weight
+        constant, has_negative = self.squares == 0, self.has_negative
+        if ranks.size > 1:
+            totals = ranks.sum(self.total.new_tensor([weight, squared_weight, has_negative]))
+            weight, squared_weight, has_negative = totals.tolist()
+            own_mean = mean
+            mean = ranks.sum(own_mean * (self.weight / weight))
+            squares = ranks.sum(squares + self.weight * (own_mean - mean).square())
+            constant = (ranks.sum(self.squares) == 0) & (ranks.max(self.origin) == -ranks.max(-self.origin))
+        variance = squares.clamp(min=0) / weight
+        return Summary(mean, variance, constant, bool(has_negative), rows=weight**2 / squared_weight)
+
+
+@lru_cache(maxsize=16)
+def cosines(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Unlike coefficients, for a sum that tells one order of values from another. Do not write to them."""
+    return torch.arange(count, device=device).to(dtype).cos()
 
 
 def same_data(first: list[float], second: list[float]) -> bool:

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from fastrbm.arrays import as_tensor, is_foreign
 from fastrbm.data.spool import spool
-from fastrbm.devices import upload
+from fastrbm.devices import CPU, home_of, upload
 from fastrbm.ops.checks import DATA_TYPES
 from fastrbm.pacing import paced
 
@@ -34,6 +34,7 @@ class Source:
     on_disk: bool = False  # scattered reads are slow
     labels: np.ndarray | None = None
     vector: bool = False  # the user gave one column as a 1D array
+    device: torch.device = CPU  # of what `read` gives
 
     def chunk_starts(self, device: torch.device, least_width: int = 1) -> range:
         return range(0, self.rows, max(CHUNK_VALUES[device.type] // max(self.width, least_width), 16))
@@ -50,7 +51,7 @@ class Source:
         def read(rows: slice | np.ndarray) -> Tensor:
             return function(self.read(rows).to(device, torch.float32))
 
-        return replace(self, width=width, dtype=torch.float32, read=read, tensor=None)
+        return replace(self, width=width, dtype=torch.float32, read=read, tensor=None, device=device)
 
     def gathered(self, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
         """All rows as one contiguous tensor on `device`."""
@@ -61,6 +62,11 @@ class Source:
         for rows, chunk in self.chunks(device):
             whole[rows] = chunk
         return whole
+
+
+def device_of(data: Any) -> torch.device:
+    """Where the rows are, without opening them."""
+    return data.device if isinstance(data, Source) else home_of(data)
 
 
 def _from_numpy(array: np.ndarray) -> Tensor:
@@ -77,7 +83,8 @@ def tensor_source(tensor: Tensor, on_disk: bool = False) -> Source:
     def read(rows: slice | np.ndarray) -> Tensor:
         return tensor[rows] if isinstance(rows, slice) else tensor.index_select(0, upload(rows, tensor.device))
 
-    return Source(*tensor.shape, tensor.dtype, read, tensor, on_disk)  # type: ignore[call-arg,arg-type]
+    rows, width = tensor.shape
+    return Source(rows, width, tensor.dtype, read, tensor, on_disk, device=tensor.device)
 
 
 def _sliced_source(array: Any) -> Source:

@@ -31,11 +31,13 @@ def _in_order(data: Iterable[Any] | Dataset) -> Iterable[Any]:
 
 def _batches(data: Iterable[Any] | Dataset) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
     single_rows = isinstance(data, DataLoader) and data.batch_sampler is None and data.batch_size is None
-    for batch in _in_order(data):
+    with torch.device("cpu"):  # a loader draws its seed on the default device, from a generator of the host's
+        batches = iter(_in_order(data))
+    for batch in batches:
         if isinstance(batch, Mapping):
             raise ValueError("The data set yields dictionaries; make it yield features, or (features, label) pairs.")
         features, *rest = batch if isinstance(batch, (tuple, list)) else (batch,)
-        features = torch.as_tensor(features).detach().cpu()
+        features = torch.as_tensor(features, device="cpu").detach()
         if single_rows and features.ndim == 1:
             features = features[None]
         labels = rest[0].detach().cpu() if rest and isinstance(rest[0], torch.Tensor) else None

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from fastrbm import edits
 from fastrbm.data.feed import Segment
 from fastrbm.errors import DivergenceError
 from fastrbm.pacing import steps_between_waits
@@ -20,6 +21,7 @@ from fastrbm.training.job import Job
 from fastrbm.training.routes import Routes
 from fastrbm.training.signals import StopRequest, deferred_signals
 from fastrbm.training.undo import Undo
+from fastrbm_kernels.state import Parameters
 
 if TYPE_CHECKING:
     from fastrbm.training.trainable import Trainable
@@ -59,7 +61,9 @@ class Loop:
                 model._go_back_to(self.last_good)
                 raise
             finally:
+                edits.recall(model._tensors[name] for name in Parameters._fields)
                 model._export()
+        edits.mark_as_trained(model._tensors[name] for name in Parameters._fields)
 
     def _run_with_one_feed(self, advance: Advance, stop: StopRequest, bar: tqdm) -> bool:
         """Until the run ends, or held-out rows rejoin it. False if it was asked to stop."""

@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fastrbm.devices import resolve_device
 from fastrbm_kernels.state import CHAIN_ALIGNMENT, AllReduce
 
 
@@ -65,10 +66,15 @@ class Ranks:
                 raise ValueError(failure)
 
 
-def choose_local_gpu(device: str | torch.device) -> None:
-    """Under torchrun, an unnumbered GPU means the one of this local rank."""
-    if str(device) in ("auto", "cuda") and torch.cuda.is_available() and "LOCAL_RANK" in os.environ:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+def claim_device(name: str | torch.device, near: Iterable[torch.device]) -> torch.device:
+    """This rank's device. Under torchrun, an unnumbered GPU means the one of this local rank."""
+    if str(name) in ("auto", "cuda") and torch.cuda.is_available() and "LOCAL_RANK" in os.environ:
+        # A scheduler may show each task only its own GPU.
+        name = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    device = resolve_device(name, near)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # NCCL gathers objects on the current GPU
+    return device
 
 
 def join_ranks(device: torch.device) -> Ranks:

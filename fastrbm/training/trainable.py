@@ -16,8 +16,8 @@ from torch import Tensor
 
 from fastrbm.data.checks import Scan, check_weights, same_data
 from fastrbm.data.feed import make_resident
-from fastrbm.data.sources import Source, open_source
-from fastrbm.devices import require_memory, resolve_device
+from fastrbm.data.sources import Source, device_of, open_source
+from fastrbm.devices import home_of, require_memory, resolve_device
 from fastrbm.errors import TrainingWarning, check_choice, check_count, check_number, is_auto
 from fastrbm.model import Model, check_features, check_same_columns
 from fastrbm.ops import PRECISIONS
@@ -27,7 +27,7 @@ from fastrbm.training import monitor
 from fastrbm.training.course import Course
 from fastrbm.training.job import Job
 from fastrbm.training.loop import Advance, Checkpoints, Loop
-from fastrbm.training.ranks import Ranks, choose_local_gpu, join_ranks
+from fastrbm.training.ranks import Ranks, claim_device, join_ranks
 from fastrbm.training.routes import STEPS_ROUTE, Routes
 from fastrbm.training.undo import Undo
 from fastrbm_kernels.precision import full_precision
@@ -43,11 +43,11 @@ def seed_from(random_state: Any) -> int:
     return int(check_random_state(random_state).randint(2**63, dtype=np.int64))
 
 
-def meet(device: str | torch.device, distributed: bool) -> tuple[torch.device, Ranks]:
-    if distributed:
-        choose_local_gpu(device)
-    resolved = resolve_device(device)
-    return resolved, join_ranks(resolved) if distributed else Ranks()
+def meet(device: str | torch.device, distributed: bool, near: list[torch.device]) -> tuple[torch.device, Ranks]:
+    if not distributed:
+        return resolve_device(device, near), Ranks()
+    claimed = claim_device(device, near)
+    return claimed, join_ranks(claimed)
 
 
 def checkpoints_for(save: Any, path: Path | None, seconds: float) -> Checkpoints | None:
@@ -99,7 +99,7 @@ class Trainable(Model):
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """One shuffled pass over X, going on from where the model stands."""
         fresh = not self.__sklearn_is_fitted__()
-        job = self._job(X, y, sample_weight, None, fresh)
+        job = self._job(X, y, sample_weight, None, fresh, stream=True)
         with Undo(self) as undo:
             if fresh:
                 course = self._begin(X, job, stream=True)
@@ -128,7 +128,7 @@ class Trainable(Model):
 
     @full_precision()
     def _resume(self, X: Any, y: Any, sample_weight: Any, validation: Any, checkpoints: Checkpoints | None) -> Self:
-        self._parameters()
+        check_is_fitted(self)
         course = self._course
         if course is None or course.open_ended:
             raise ValueError("This model has no interrupted fit to resume; use fit or partial_fit.")
@@ -170,10 +170,10 @@ class Trainable(Model):
             f"batch_size ({batch_size:,})": 6 * 4 * batch_size * (visible + hidden),
         }
 
-    def _job(self, X: Any, y: Any, sample_weight: Any, validation: Any, fresh: bool) -> Job:
+    def _job(self, X: Any, y: Any, sample_weight: Any, validation: Any, fresh: bool, stream: bool = False) -> Job:
         """Every check, with no change to the model."""
         self._check_settings()
-        device, ranks = meet(self.device, self.distributed)
+        device, ranks = meet(self.device, self.distributed, near=[device_of(X), *([] if fresh else self._devices())])
         with ranks.together():
             sources = self._open(X, y)
             held = [] if validation is None else self._open_validation(validation)
@@ -182,7 +182,7 @@ class Trainable(Model):
                 check_features(BaseEstimator(), X, sources[0], reset=True)
             else:
                 check_features(self, X, sources[0])
-                if widths[1] != self._parameters().weight.shape[1]:
+                if widths[1] != self._place(near=device).weight.shape[1]:
                     raise ValueError(
                         f"The model's hidden units are not n_components={widths[1]}; set it to match, or call fit."
                     )
@@ -199,8 +199,11 @@ class Trainable(Model):
             if batch_size > MOST_ROWS:
                 raise ValueError(f"batch_size can be at most {MOST_ROWS:,}; got {batch_size:,}.")
             sources = [make_resident(source, device, sum(needs.values())) for source in sources]
+            # A stream is never resumed, so only ranks need to tell its chunks apart.
+            identify = not stream or ranks.size > 1
             scans = [
-                Scan(s, device, weights, name, self._unit_interval) for s, name in zip(sources, "Xy", strict=False)
+                Scan(source, device, weights, name, self._unit_interval, identify)
+                for source, name in zip(sources, "Xy", strict=False)
             ]
             checked = scans + [Scan(source, device, None, "validation", self._unit_interval) for source in held]
         own = (widths, [value for scan in checked for value in scan.fingerprint], scans[0].rows, scans[0].weight)
@@ -234,13 +237,14 @@ class Trainable(Model):
             self.__dict__.pop("preprocessing", None)  # it described the earlier data
         self._tensors, self._facts = self._start(job, course)
         self._course = course
+        self._given_gpu_data = home_of(X).type == "cuda"
         self._export()
         check_features(self, X, job.sources[0], reset=True)
         return course
 
     def _diagnose(self, job: Job, course: Course) -> None:
         summary, probe = job.summaries[0], job.probe(course)
-        constant, idle = (summary.low == summary.high).nonzero()[:, 0].tolist(), self._idle_units(probe[0])
+        constant, idle = summary.constant.nonzero()[:, 0].tolist(), self._idle_units(probe[0])
         self._facts["diagnostics"] = {"constant_features": constant, "idle_units": idle}
         visible, hidden = self._tensors["weight"].shape
         findings = []
