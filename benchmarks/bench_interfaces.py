@@ -14,9 +14,9 @@ import sklearn.neural_network
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.problems import Shape, binary_rows, starting_model
 from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluRBM, load, nn, ops
 from fastrbm.files import read_table, write_table
+from fastrbm_kernels.baseline.entries import binary_rows, starting_model
 
 VISIBLE, HIDDEN, BATCH = 805, 300, 250  # none of which the code was tuned on
 INTERFACES = ("bare operator", "tensor", "NumPy", "JAX", "CuPy", "sparse", "memory map", "HDF5", "DataLoader")
@@ -37,6 +37,8 @@ def _size(rows: torch.Tensor) -> str:
 def _as(interface: str, rows: torch.Tensor, device: torch.device, folder: Path) -> Any:
     if interface in ("JAX", "CuPy"):
         library = pytest.importorskip({"JAX": "jax.numpy", "CuPy": "cupy"}[interface])
+        if interface == "JAX" and device.type == "cuda" and pytest.importorskip("jax").default_backend() != "gpu":
+            pytest.skip("this JAX has no GPU support")
         return library.from_dlpack(rows.to(device))
     if interface == "memory map":
         np.save(folder / "rows.npy", rows.numpy())
@@ -57,7 +59,7 @@ def bench_relu_fit(interface: str, rows: torch.Tensor, device: torch.device, tim
         ReluRBM(HIDDEN, n_iter=2, batch_size=BATCH, device=str(device)),
     )
     if interface == "bare operator":
-        state = ops.adaptive_state(starting_model(Shape(0, VISIBLE, HIDDEN), device), data.float().mean(0))
+        state = ops.adaptive_state(starting_model(VISIBLE, HIDDEN, device), data.float().mean(0))
         order, ones = (
             torch.randperm(2 * len(rows), device=device) // 2,
             torch.ones(2 * len(rows) // BATCH, device=device),
@@ -145,7 +147,7 @@ def bench_files(name: str, rows: torch.Tensor, device: torch.device, timer: Any,
 @pytest.mark.parametrize("hidden", [300, 3000, 30000])
 def bench_model_files(name: str, hidden: int, timer: Any, tmp_path: Path) -> None:
     model, path = (
-        ReluRBM.from_parameters(*starting_model(Shape(0, VISIBLE, hidden), torch.device("cpu"))),
+        ReluRBM.from_parameters(*starting_model(VISIBLE, hidden, torch.device("cpu"))),
         tmp_path / "model",
     )
     model.save(path)

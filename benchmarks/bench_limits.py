@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.contestants import rbms_update
-from benchmarks.problems import Shape, binary_rows, starting_model
+from benchmarks.contestants import rbms_update, require_rbms
 from fastrbm import BernoulliRBM, ReluRBM, interop, ops
 from fastrbm.data import feed
+from fastrbm_kernels.baseline.entries import binary_rows, starting_model
 
 # A fit in a process of its own, with a thread that watches its memory, leaving out pages of the mapped file.
 _FIT = """
@@ -27,7 +27,7 @@ def watch():
         peak[0] = max(peak[0], memory.rss - getattr(memory, "shared", 0))
         time.sleep(0.02)
 threading.Thread(target=watch, daemon=True).start()
-model, seconds = fastrbm.ReluRBM(64, n_iter=1, batch_size=256, device=sys.argv[2]), []
+model, seconds = fastrbm.ReluRBM(64, n_iter=int(sys.argv[4]), batch_size=256, device=sys.argv[2]), []
 for _ in range(int(sys.argv[3])):
     start = time.perf_counter()
     model.fit(rows)
@@ -36,13 +36,15 @@ print(json.dumps({"seconds": seconds, "megabytes": peak[0] / 1e6, "error": -mode
 """
 
 
-def _fit_elsewhere(folder: Path, count: int, device: torch.device, fits: int = 1, **variables: str) -> dict[str, Any]:
+def _fit_elsewhere(
+    folder: Path, count: int, device: torch.device, fits: int = 1, epochs: int = 1, **variables: str
+) -> dict[str, Any]:
     block = binary_rows(min(count, 6000), 784).numpy()
     file = np.lib.format.open_memmap(folder / "rows.npy", "w+", np.float32, (count, 784))
     for start in range(0, count, len(block)):
         file[start : start + len(block)] = block[: count - start]
     file.flush()
-    command = [sys.executable, "-c", _FIT, str(folder / "rows.npy"), str(device), str(fits)]
+    command = [sys.executable, "-c", _FIT, str(folder / "rows.npy"), str(device), str(fits), str(epochs)]
     result = json.loads(subprocess.check_output(command, env={**os.environ, **variables}))
     (folder / "rows.npy").unlink()
     assert result["error"] < block.var(0).mean()
@@ -66,8 +68,11 @@ def bench_memory_map(count: int, device: torch.device, quick: bool, note: Any, t
 
 
 def bench_first_fit(gpu: torch.device, note: Any, tmp_path: Path) -> None:
+    """The fit is long enough to get a trial."""
+    names = ("FASTRBM_CACHE", "TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+    caches = {name: str(tmp_path / name) for name in names}
     for cache in ("empty cache", "filled cache"):
-        first, second = _fit_elsewhere(tmp_path, 6000, gpu, 2, TRITON_CACHE_DIR=str(tmp_path / "cache"))["seconds"]
+        first, second = _fit_elsewhere(tmp_path, 6000, gpu, 2, epochs=400, **caches)["seconds"]
         note("extra time of a first fit", "784 × 64", cache, median=round(first - second, 3))
 
 
@@ -93,20 +98,20 @@ def bench_gpu_memory(kind: Any, gpu: torch.device, note: Any) -> None:
 
 
 def bench_host_time(gpu: torch.device, note: Any) -> None:
-    visible, model = binary_rows(32, 64, gpu), starting_model(Shape(32, 64, 32), gpu)
-    arguments, seconds = (visible, visible[:, :32].clone(), model, ops.random_state(0, gpu)), []
+    visible, model = binary_rows(32, 256, gpu).bool(), starting_model(256, 128, gpu)
+    arguments, seconds = (visible, visible[:, :128].clone(), model, ops.random_state(0, gpu)), []
     for _ in range(300):
         torch.cuda.synchronize()
         start = time.perf_counter()
         ops.gibbs_sweeps(*arguments)
         seconds.append(time.perf_counter() - start)
     assert int(arguments[3][1]) == 600
-    note("host time of a warm call", "32 × 64 × 32", "gibbs_sweeps", median=float(np.median(seconds)))
+    note("host time of a warm call", "32 × 256 × 128", "gibbs_sweeps", median=float(np.median(seconds)))
 
 
 def _with_rbms(train: torch.Tensor, updates: int, rate: float) -> BernoulliRBM:
     """Its own start and constant rate, with fastrbm's batch, chains and sweeps."""
-    pytest.importorskip("rbms")
+    require_rbms()
     torch.manual_seed(0)
     start = (1e-4 * torch.randn(train.shape[1], 16), train.mean(0).logit(1e-4).cpu(), torch.zeros(16))
     theirs = interop.to_rbms(BernoulliRBM.from_parameters(*start, device=str(train.device)))

@@ -6,10 +6,12 @@ import pytest
 import torch
 from torch import Tensor
 
-from benchmarks import by_hand, contestants
-from benchmarks.problems import QUICK_SHAPES, SHAPES, Shape, binary_rows, starting_model
+from benchmarks import contestants
+from benchmarks.problems import QUICK_SHAPES, SHAPES, Shape
 from fastrbm import ops
 from fastrbm.devices import resolve_device
+from fastrbm_kernels.baseline import by_hand
+from fastrbm_kernels.baseline.entries import binary_rows, starting_model
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -20,14 +22,14 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         pytest.param(work, shape, name, id=f"{work}-{'x'.join(map(str, shape))}-{name}")
         for work, shapes in works.items()
         for shape in option("shape") or shapes
-        for name in contestants.entrants(work, device)
+        for name in contestants.entrants(work)
         if name != "scikit-learn" or shape.rows * shape.visible * shape.hidden < 10**10  # it would take minutes
     ]
     metafunc.parametrize(("work", "shape", "name"), cases)
 
 
 def _run(work: str, name: str, x: Tensor, model: ops.Parameters, steps: int) -> Any:
-    entry = contestants.entrants(work, x.device)[name](work, x, ops.Parameters(*(p.clone() for p in model)), steps)
+    entry = contestants.entrants(work)[name](work, x, ops.Parameters(*(p.clone() for p in model)), steps)
     entry.run()
     result = entry.result()
     return result.to(x.device).double() if isinstance(result, Tensor) else [p.to(x.device).double() for p in result]
@@ -53,20 +55,18 @@ def check(work: str, name: str, x: Tensor, model: ops.Parameters) -> None:
         assert float(moved @ wanted / (wanted @ wanted)) == pytest.approx(1, abs=0.4)
 
 
-def bench_step(work: str, shape: Shape, name: str, device: torch.device, timer: Any, monkeypatch: Any) -> None:
-    if name == "fastrbm, CUDA route":
-        pytest.importorskip("cupy")
-        monkeypatch.setenv("FASTRBM_ROUTE", "cuda")
+def bench_step(work: str, shape: Shape, name: str, device: torch.device, timer: Any) -> None:
     torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")  # TF32 for the libraries
-    x, model = binary_rows(shape.rows, shape.visible, device), starting_model(shape, device)
+    x, model = binary_rows(shape.rows, shape.visible, device), starting_model(shape.visible, shape.hidden, device)
     check(work, name, x, model)
 
     on_gpu = device.type == "cuda" and name != "scikit-learn"
     cost = (shape.rows + 32) * shape.visible * shape.hidden * {"sweep": 2, "PCD-100": 200}.get(work, 6)
     steps = min(max((2 * 10**12 if on_gpu else 4 * 10**9) // cost, 1), 200)
-    entry = contestants.entrants(work, device)[name](work, x, model, steps)
+    entry = contestants.entrants(work)[name](work, x, model, steps)
     start = [tensor.clone() for tensor in entry.state]
     entry.run()
+    entry.run()  # a second call may capture a graph
 
     def reset() -> None:
         for tensor, before in zip(entry.state, start, strict=True):

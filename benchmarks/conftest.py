@@ -97,9 +97,11 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
     if not _ROWS:
         return
     machine = record.stamp(option("device"))
+    if session.testsfailed:  # every row that is there was checked before it was timed
+        machine["left out"] = f"{session.testsfailed} benchmarks that failed"
     if path is None:
         name = re.sub(r"\W+", "-", machine["device"].split("(")[1].split(",")[0].lower())
-        partial = option("quick") or option("shape") or option("keyword") or session.testsfailed
+        partial = option("quick") or option("shape") or option("keyword")
         name = "cpu" if machine["device"].startswith("cpu") else name
         path = Path("speed-partial.json") if partial else record.RESULTS / f"speed-{name}.json"
     record.write(path, machine, _ROWS)

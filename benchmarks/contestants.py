@@ -1,27 +1,18 @@
 """Each contestant's way to do a number of steps of one kind of work, from the same start."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from importlib.metadata import version
+from typing import Any
 
 import numpy as np
 import pytest
 import torch
+from packaging.version import Version
 from torch import Tensor
-from torch.nn.functional import pad
 
-from benchmarks import by_hand
 from fastrbm import BernoulliRBM, interop, ops
-from fastrbm_kernels.routes.triton.plan import padded
-
-SWEEPS = {"PCD-1": 1, "PCD-100": 100}
-
-
-class Entry(NamedTuple):
-    """`run` changes the tensors in `state`. `result` gives the chains for a sweep, and else the parameters."""
-
-    run: Callable[[], Any]
-    state: list[Tensor]
-    result: Callable[[], Any]
+from fastrbm_kernels.baseline import by_hand, entries
+from fastrbm_kernels.baseline.entries import PCD_SWEEPS, Entry, eager, products
 
 
 def fastrbm(work: str, x: Tensor, model: ops.Parameters, steps: int) -> Entry:
@@ -30,8 +21,8 @@ def fastrbm(work: str, x: Tensor, model: ops.Parameters, steps: int) -> Entry:
         visible, rng = x.bool(), ops.random_state(0, x.device)
         hidden = visible.new_empty(len(x), len(model.hidden_bias))
         return Entry(lambda: ops.gibbs_sweeps(visible, hidden, model, rng, steps), [visible], lambda: visible)
-    if work in SWEEPS:
-        chains, rule = ops.weighted_state(model, x.mean(0).to(ones), len(x)), ops.UpdateRule(SWEEPS[work])
+    if work in PCD_SWEEPS:
+        chains, rule = ops.weighted_state(model, x.mean(0).to(ones), len(x)), ops.UpdateRule(PCD_SWEEPS[work])
         rates = by_hand.RATE * ones
         return Entry(lambda: ops.weighted_updates(x, order, rates, ones, chains, rule), list(chains), lambda: model)
     stable = work == "ReLU step"
@@ -42,83 +33,20 @@ def fastrbm(work: str, x: Tensor, model: ops.Parameters, steps: int) -> Entry:
     return Entry(lambda: ops.adaptive_steps(x, order, ones, state, step), list(state), lambda: model)
 
 
-def _as_graph(run: Callable[[], Any], state: list[Tensor], device: torch.device) -> Callable[[], Any]:
-    if device.type != "cuda":
-        return run
-    start, side, graph = [tensor.clone() for tensor in state], torch.cuda.Stream(device), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        run()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph):
-        run()
-    for tensor, before in zip(state, start, strict=True):
-        tensor.copy_(before)
-    return graph.replay
-
-
-def _by_hand(work: str, x: Tensor, model: ops.Parameters, steps: int, compile_it: bool) -> Entry:
-    (visible, hidden), fast = model.weight.shape, compile_it and x.is_cuda
-    more_visible, more_hidden = (padded(visible) - visible, padded(hidden) - hidden) if fast else (0, 0)
-    off = 0.0 if "step" in work else -30.0  # the bias that keeps a padding unit at 0
-    w = pad(model.weight, (0, more_hidden, 0, more_visible))
-    bv, bh = pad(model.visible_bias, (0, more_visible), value=off), pad(model.hidden_bias, (0, more_hidden), value=off)
-    x = pad(x, (0, more_visible)).to(torch.bfloat16 if fast and len(x) > 1 else torch.float32)
-    h, zeros = x.new_zeros(len(x), len(bh)), [torch.zeros_like(tensor) for tensor in (w, bv, bh, bh)]
-    function, arguments = {
-        "ReLU step": (by_hand.stable_step, [x, w, bv, bh, *zeros[:3], x.float().mean(0) / 2, zeros[3]]),
-        "published step": (by_hand.published_step, [x, w, bv, bh]),
-        "sweep": (by_hand.sweep, [x, w.to(x.dtype), bv, bh]),
-    }.get(work, (by_hand.pcd_update, [x, w, bv, bh, h]))
-    torch._dynamo.reset()
-    step, sweep = (
-        torch.compile(f, fullgraph=True, dynamic=False) if compile_it else f for f in (function, by_hand.sweep)
-    )
-
-    def run() -> None:
-        for _ in range(steps):
-            if work == "PCD-100":
-                operand = w.to(x.dtype).T
-                for _ in range(99):
-                    sweep(h, operand, bh, bv)
-            step(*arguments)
-
-    def result() -> Any:
-        return x[:, :visible] if work == "sweep" else (w[:visible, :hidden], bv[:visible], bh[:hidden])
-
-    return Entry(_as_graph(run, arguments, x.device) if compile_it else run, arguments, result)
-
-
 def compiled(work: str, x: Tensor, model: ops.Parameters, steps: int) -> Entry:
-    """On a GPU: bf16, padded, and replayed as a CUDA graph."""
-    return _by_hand(work, x, model, steps, compile_it=True)
-
-
-def eager(work: str, x: Tensor, model: ops.Parameters, steps: int) -> Entry:
-    return _by_hand(work, x, model, steps, compile_it=False)
-
-
-def products(work: str, x: Tensor, model: ops.Parameters, steps: int) -> Entry:
-    """The step's matrix products and nothing else: the floor for large shapes. Its result is the first product."""
-    dtype, more = (torch.bfloat16, [padded(n) - n for n in model.weight.shape]) if x.is_cuda else (x.dtype, [0, 0])
-    v, w = pad(x, (0, more[0])).to(dtype), pad(model.weight, (0, more[1], 0, more[0])).to(dtype)
-    h, sweeps = v @ w, SWEEPS.get(work, 1)
-    ups, downs, outers = (1, 1, 0) if work == "sweep" else (1 + sweeps, sweeps, 2) if work in SWEEPS else (3, 2, 2)
-    pairs = (
-        [(v, w, torch.empty_like(h))] * ups
-        + [(h, w.T, torch.empty_like(v))] * downs
-        + [(v.T, h, torch.empty_like(w))] * outers
-    )
-
-    def run() -> None:
-        for left, right, out in pairs * steps:
-            torch.mm(left, right, out=out)
-
-    return Entry(_as_graph(run, [], x.device), [], lambda: pairs[0][2][:, : model.weight.shape[1]])
+    torch.compiler.reset()  # it allows a function only a few shapes
+    return entries.compiled(work, x, model, steps)
 
 
 def _estimator(model: ops.Parameters) -> BernoulliRBM:
     return BernoulliRBM.from_parameters(*model, device=str(model.weight.device))
+
+
+def require_rbms() -> None:
+    """Earlier versions have other interfaces."""
+    pytest.importorskip("rbms")
+    if Version(version("rbms")) < Version("0.6"):
+        pytest.skip("needs rbms 0.6 or later")
 
 
 def rbms_update(
@@ -134,14 +62,14 @@ def rbms_update(
 
 
 def rbms(work: str, x: Tensor, model: ops.Parameters, steps: int) -> Entry:
-    pytest.importorskip("rbms")
+    require_rbms()
     theirs = interop.to_rbms(_estimator(model))
     optimiser, latest = torch.optim.SGD(theirs.parameters(), by_hand.RATE, maximize=True), {}
 
     def run() -> None:
         chains = theirs.init_chains(len(x), start_v=x)
         for _ in range(0 if work == "sweep" else steps):
-            chains = rbms_update(theirs, x, chains, SWEEPS[work], optimiser)
+            chains = rbms_update(theirs, x, chains, PCD_SWEEPS[work], optimiser)
         latest.update(theirs.sample_state(chains=chains, n_steps=steps) if work == "sweep" else chains)
 
     parameters = [theirs.weight_matrix, theirs.vbias, theirs.hbias]
@@ -151,7 +79,7 @@ def rbms(work: str, x: Tensor, model: ops.Parameters, steps: int) -> Entry:
 def learnergy(work: str, x: Tensor, model: ops.Parameters, steps: int) -> Entry:
     """It has no persistent chains, so its updates are CD's, through its own `fit`."""
     pytest.importorskip("learnergy")
-    theirs = interop.to_learnergy(_estimator(model), steps=SWEEPS.get(work, steps), learning_rate=by_hand.RATE)
+    theirs = interop.to_learnergy(_estimator(model), steps=PCD_SWEEPS.get(work, steps), learning_rate=by_hand.RATE)
     rows, latest = torch.utils.data.TensorDataset(x.cpu().repeat(steps, 1), torch.zeros(len(x) * steps)), []
 
     def run() -> None:
@@ -183,10 +111,8 @@ def sklearn(work: str, x: Tensor, model: ops.Parameters, steps: int) -> Entry:
     return Entry(run, parameters, lambda: torch.from_numpy(latest[0]) if work == "sweep" else parameters)
 
 
-def entrants(work: str, device: torch.device) -> dict[str, Callable[..., Entry]]:
+def entrants(work: str) -> dict[str, Callable[..., Entry]]:
     found = {"fastrbm": fastrbm, "compiled": compiled, "eager": eager, "products": products}
-    if device.type == "cuda":
-        found["fastrbm, CUDA route"] = fastrbm
     if "step" not in work:
         found |= {"rbms": rbms, "learnergy": learnergy}
     if work in ("sweep", "PCD-1"):

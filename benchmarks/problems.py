@@ -1,11 +1,6 @@
-"""The shapes that are timed, and data and starting models for them."""
+"""The shapes that are timed."""
 
 from typing import NamedTuple
-
-import torch
-from torch import Tensor
-
-from fastrbm.ops import Parameters
 
 
 class Shape(NamedTuple):
@@ -44,19 +39,3 @@ SHAPES = {
     },
 }
 QUICK_SHAPES = {"ReLU step": _mnist(1, 128), "sweep": _mnist(2048), "PCD-1": _mnist(128)}
-
-
-def binary_rows(count: int, width: int, device: torch.device | str = "cpu") -> Tensor:
-    """Noisy copies of ten patterns, so that there is something to learn."""
-    random = torch.Generator().manual_seed(0)
-    chances = (torch.rand(10, width, generator=random) < 0.2) * 0.8 + 0.05
-    return (torch.rand(count, width, generator=random) < chances[torch.arange(count) % 10]).to(device, torch.float32)
-
-
-def starting_model(shape: Shape, device: torch.device) -> Parameters:
-    weight = torch.randn(shape[1:], generator=torch.Generator().manual_seed(1)) / (
-        shape.visible**0.5 + shape.hidden**0.5
-    )
-    return Parameters(
-        *(tensor.to(device) for tensor in (weight, torch.zeros(shape.visible), torch.zeros(shape.hidden)))
-    )

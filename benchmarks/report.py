@@ -38,7 +38,8 @@ def _duration(seconds: float) -> str:
 
 def _caption(machine: dict[str, str]) -> str:
     versions = ", ".join(f"{name} {machine[name]}" for name in ("python", "torch"))
-    return f"{machine['processor']}, {machine['device']}; {versions}; commit {machine['commit']}."
+    source = f"commit {machine['commit']}" if "commit" in machine else f"fastrbm {machine['fastrbm']}"
+    return f"{machine['processor']}, {machine['device']}; {versions}; {source}."
 
 
 def _speed_files() -> list[tuple[dict[str, str], list[Row]]]:
@@ -49,7 +50,8 @@ def _speed_files() -> list[tuple[dict[str, str], list[Row]]]:
 
 
 def _steps(rows: list[Row]) -> dict[tuple[str, str], dict[str, float]]:
-    cases = _grouped((row for row in rows if row["work"] in SHAPES["cuda"]), lambda row: (row["work"], row["size"]))
+    timed = (row for row in rows if row["work"] in SHAPES["cuda"] and "median" in row)
+    cases = _grouped(timed, lambda row: (row["work"], row["size"]))
     return {case: {row["contestant"]: row["median"] for row in group} for case, group in cases.items()}
 
 

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import fastrbm
@@ -16,6 +16,16 @@ def _widths(text: str) -> list[int]:
         return [int(part) for part in text.split(",")]
     except ValueError:
         raise argparse.ArgumentTypeError(f"takes widths such as 500 or 500,250, not {text!r}") from None
+
+
+def _shape(text: str) -> tuple[int, int, int]:
+    try:
+        rows, visible, hidden = map(int, text.lower().replace("×", "x").split("x"))
+    except ValueError:
+        rows = visible = hidden = 0
+    if min(rows, visible, hidden) < 1:
+        raise argparse.ArgumentTypeError(f"takes rows, visible and hidden units, such as 128x784x500, not {text!r}")
+    return rows, visible, hidden
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -82,7 +92,13 @@ def _parser() -> argparse.ArgumentParser:
     reads_data(plot, optional=True)
     writes(plot, "one picture (.png, .pdf or .svg), or a folder for one each", required=True)
 
-    reads_model(command("info", "Show versions, the device and the route; or describe a model."), optional=True)
+    info = command("info", "Show versions, the device, and which routes serve and why; or describe a model.")
+    reads_model(info, optional=True)
+
+    check = command("check", "Check and time every route on this device, beside torch.compile.")
+    check.add_argument("--shape", type=_shape, action="append", metavar="ROWSxVxH", help="in place of the usual ones")
+    check.add_argument("--seconds", type=float, default=270, metavar="S", help="about how long it may take (270)")
+    writes(check, "a JSON file of the results")
 
     demo = command("demo", "Train both models on scikit-learn's digits.")
     demo.add_argument(
@@ -102,7 +118,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if report and options.json:
             print(json.dumps(report))
         elif report:
-            print("\n".join(f"{name.replace('_', ' ')}: {_shown(value)}" for name, value in report.items()))
+            print("\n".join(_lines({name.replace("_", " "): value for name, value in report.items()})))
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes at exit
@@ -113,10 +129,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.json:
             print(json.dumps({"error": str(error)}))
         return 1
-    return 0
+    return 1 if report.get("faults") else 0
+
+
+def _lines(report: dict[str, Any], indent: str = "") -> Iterator[str]:
+    for name, value in report.items():
+        if value and isinstance(value, dict):
+            yield f"{indent}{name}:"
+            yield from _lines(value, indent + "  ")
+        else:
+            yield f"{indent}{name}: {_shown(value)}"
 
 
 def _shown(value: Any) -> str:
-    if isinstance(value, list):
+    if isinstance(value, (list, dict)):
         return ", ".join(map(_shown, value)) or "none"
     return f"{value:.5g}" if isinstance(value, float) else str(value)

@@ -1,5 +1,6 @@
 """What each command does. A command returns the report that the command line prints."""
 
+import json
 import os
 import sys
 import time
@@ -10,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluLayer, ReluRBM, load
+from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluLayer, ReluRBM, load, survey
 from fastrbm.demo import run_demo
-from fastrbm.environment import environment
-from fastrbm.errors import TrainingWarning
+from fastrbm.devices import resolve_device
+from fastrbm.environment import environment, machine, routes
+from fastrbm.errors import TrainingWarning, check_number
 from fastrbm.files import Preprocessing, Table, read_table, write_table
 from fastrbm.files.table import row_blocks
 from fastrbm.files.write import check_suffix
@@ -96,6 +98,8 @@ def _describe(model: Any) -> Report:
     }
     if layers[0]._course:
         report["seed"] = model.random_state if isinstance(model, DeepBeliefNetwork) else layers[0]._course.seed
+    if any(layer.route_ for layer in layers):
+        report["route"] = [layer.route_ for layer in layers]
     for name in ("error", "pseudo_likelihood"):
         if figures := [layer.history_[name][-1] for layer in layers if layer.history_.get(name)]:
             report[f"training_{name}"] = figures
@@ -227,7 +231,7 @@ def plot(options: Namespace) -> Report:
 
 def info(options: Namespace) -> Report:
     if options.model_file is None:
-        return environment(options.device)
+        return environment(options.device) | routes(options.device)
     model, steps = _open_model(options.model_file, "cpu")
     dropped = [steps.source_columns[index] if steps.source_columns else index for index in steps.dropped]
     return {
@@ -237,6 +241,26 @@ def info(options: Namespace) -> Report:
         "threshold": steps.threshold,
         "spins": steps.spins,
     }
+
+
+def check(options: Namespace) -> Report:
+    check_number("--seconds", options.seconds, "(0, 86400]")
+    if options.output:
+        _check_output(options.output, options)
+    device = resolve_device(options.device)
+    cases = survey.cases_for(device, options.shape or [])
+    results: Report = {"machine": machine(options.device), **routes(options.device), "rows": []}
+    progress = sys.stderr if options.json else sys.stdout
+    print(", ".join(f"{name} {value}" for name, value in results["machine"].items() if name != "route"), file=progress)
+    start = time.perf_counter()
+    for rows in survey.survey(device, cases, options.seconds):
+        print(survey.table(rows), file=progress, flush=True)
+        results["rows"] += rows
+    summary = {"faults": sum(row.get("fault", 0) for row in results["rows"]), "seconds": time.perf_counter() - start}
+    if options.output:
+        Path(options.output).write_text(json.dumps(results | summary, indent=1) + "\n")
+        summary["output"] = options.output
+    return results | summary if options.json else summary
 
 
 def demo(options: Namespace) -> Report:

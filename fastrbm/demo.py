@@ -12,9 +12,10 @@ from fastrbm.environment import environment
 
 
 def run_demo(device: str, folder: Path) -> dict[str, Any]:
-    report: dict[str, Any] = {name: value for name, value in environment(device).items() if name in ("device", "route")}
+    report: dict[str, Any] = {"device": environment(device)["device"]}
     train, test = np.split(np.random.default_rng(0).permutation(load_digits().data / 16), [1500])
     relu = ReluRBM(32, random_state=0, verbose=1, device=device).fit(train)
+    report["route"] = relu.route_
     report["relu_held_out_error"] = -relu.score(test)
     report["error_of_predicting_the_mean"] = float(np.mean((test - train.mean(0)) ** 2))
 

@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 from route_support import place_of
 
 from fastrbm_kernels.job import Card
+from fastrbm_kernels.route import Candidate
 from fastrbm_kernels.routes import GraphRoute
 from fastrbm_kernels.routes.graph import noise, replay
 from fastrbm_kernels.state import Rule, UpdateRule
 from fastrbm_kernels.trial import checks
+from fastrbm_kernels.trial.entrant import RouteEntrant
 from fastrbm_kernels.trial.problems import DRAW, SEED, Maker
 
 FUSED_JOBS = {
@@ -75,14 +77,15 @@ def test_the_compiled_variant_is_traced_once_for_all_sizes_and_numbers(place, na
 
     monkeypatch.setattr(torch, "compile", lambda f, options, **rest: compile_(f, backend=count, **rest))
     job = place.job(**FUSED_JOBS[name])
-    operation = place.route.prepare(job, "compiled")
-    checks.check(operation, job)
+    entrant = RouteEntrant(Candidate(place.route, "compiled"), job)
+    entrant.build()
+    entrant.check()
     for rows, chains in [(7, 9), (1, 1), (32, 2)]:
         call = Maker(job).call(2, rows, chains)
         if job.rule is not None:
             numbers = {"l1": 0.3} if isinstance(job.rule, UpdateRule) else {"negative_slope": 0.2}
             call = call._replace(rule=call.rule._replace(**numbers))
-        operation(*call)
+        entrant.operation(*call)
     assert len(traces) == 1
 
 

@@ -84,8 +84,12 @@ class Job(NamedTuple):
             traits += [name for name in UpdateRule._fields[1:] if getattr(self.rule, name)]
         return f"{self} ({', '.join(types + traits)})"
 
+    @property
+    def size(self) -> str:
+        return f"{max(self.rows, self.chains)} × {self.visible} × {self.hidden}"
+
     def __str__(self) -> str:
-        return f"{self.operation} at {max(self.rows, self.chains)} × {self.visible} × {self.hidden}"
+        return f"{self.operation} at {self.size}"
 
 
 def size_class(count: int) -> int:

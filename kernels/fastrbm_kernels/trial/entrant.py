@@ -19,6 +19,7 @@ _TIMED_VALUES = 2**27
 
 class Status(StrEnum):
     PASSED = "passed"
+    REFUSED = "cannot do this job"
     WRONG = "gave a wrong result"
     FAILED = "raised an error"
     CRASHED = "crashed"
@@ -48,6 +49,13 @@ class Outcome:
 
     def __str__(self) -> str:
         return f"{self.status} ({self.detail})" if self.detail else str(self.status)
+
+
+def attempt(action: Callable[[], Timing | None]) -> Outcome:
+    try:
+        return Outcome(Status.PASSED, timing=action())
+    except Exception as error:
+        return Outcome.of_error(error)
 
 
 class Entrant(Protocol):

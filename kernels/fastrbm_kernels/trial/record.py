@@ -62,6 +62,10 @@ class Record:
         # Cards of one model share their records.
         self.path = _folder_of(job.card) / f"{_digest(job._replace(device=job.device.type), seconds)}.json"  # type: ignore[arg-type]
 
+    @property
+    def description(self) -> str:
+        return self.job.description + (f", in {self.seconds:.0f} s" if self.seconds else ", checked only")
+
     def read(self) -> dict[str, Outcome]:
         return _read(self.path)[1]
 
@@ -69,7 +73,7 @@ class Record:
         entries = {name: vars(outcome) for name, outcome in outcomes.items() if outcome.status != Status.NO_MEMORY}
         with suppress(OSError), tempfile.TemporaryDirectory(dir=self.path.parent) as folder:
             draft = Path(folder, self.path.name)
-            draft.write_text(json.dumps({"job": self.job.description, "outcomes": entries}, indent=1))
+            draft.write_text(json.dumps({"job": self.description, "outcomes": entries}, indent=1))
             draft.replace(self.path)
 
     @contextmanager

@@ -2,15 +2,14 @@
 
 import logging
 import warnings
-from collections.abc import Callable
 from functools import lru_cache
 
 from fastrbm_kernels.job import Job
 from fastrbm_kernels.route import Candidate, Operation
-from fastrbm_kernels.trial.entrant import Outcome, RouteEntrant, Status
+from fastrbm_kernels.routes import ROUTES
+from fastrbm_kernels.trial.entrant import Outcome, RouteEntrant, Status, attempt
 from fastrbm_kernels.trial.processes import run_trial
 from fastrbm_kernels.trial.record import Record, cache_folder
-from fastrbm_kernels.trial.timing import Timing
 
 # Of a trial's time, this much goes to the fallback's check and timing, and to loading the winner.
 _OWN_SECONDS = 3.0
@@ -25,9 +24,11 @@ def _warn(job: Job, outcomes: dict[str, Outcome]) -> None:
     faults = [f"{name} {outcome}" for name, outcome in outcomes.items() if outcome.is_fault]
     late = [name for name, outcome in outcomes.items() if outcome.status == Status.SLOW_BUILD]
     if faults:
+        shape = job.size.replace(" × ", "x")
         message = (
-            f"On this card, for {job}: {'; '.join(faults)}. Another route serves, and results are not affected. Please "
-            f"report this with the output of `fastrbm check --json`. Delete {cache_folder()} to try again."
+            f"On this card, for {job}: {'; '.join(faults)}. Another route serves, and results are not affected. "
+            f"Please report this with the output of `fastrbm check --json --shape {shape}`. "
+            f"Delete {cache_folder()} to try again."
         )
     elif late and not any(outcome.status == Status.PASSED for outcome in outcomes.values()):
         message = (
@@ -37,13 +38,6 @@ def _warn(job: Job, outcomes: dict[str, Outcome]) -> None:
     else:
         return
     warnings.warn(message, RouteWarning, stacklevel=2)
-
-
-def _attempt(action: Callable[[], Timing | None]) -> Outcome:
-    try:
-        return Outcome(Status.PASSED, timing=action())
-    except Exception as error:
-        return Outcome.of_error(error)
 
 
 def _sample_of(job: Job) -> Job:
@@ -56,7 +50,7 @@ def _fallback_is_right(candidate: Candidate, sample: Job) -> bool:
     record = Record(sample, seconds=0)
     outcomes = record.read()
     if candidate.name not in outcomes:
-        outcomes[candidate.name] = _attempt(RouteEntrant(candidate, sample).check)
+        outcomes[candidate.name] = attempt(RouteEntrant(candidate, sample).check)
         with record.locked():
             record.write(outcomes)
         _warn(sample, {candidate.name: outcomes[candidate.name]})
@@ -66,14 +60,14 @@ def _fallback_is_right(candidate: Candidate, sample: Job) -> bool:
 
 @lru_cache(maxsize=256)
 def started(candidate: Candidate, job: Job) -> Operation | None:
-    """The operation of a fallback, or of a candidate that passed its trial. None if it does not work in this process."""
+    """The operation of a fallback, or of a candidate that passed its trial. None if it does not work here."""
     entrant = RouteEntrant(candidate, job)
     if job.card is None or candidate.route.name == "reference":
         return entrant.operation
     if candidate.is_fallback:
         return entrant.operation if _fallback_is_right(candidate, _sample_of(job)) else None
     # A launch on made-up rows shows any trouble with loading it before the user's state is touched.
-    outcome = _attempt(entrant.build)
+    outcome = attempt(entrant.build)
     _warn(job, {candidate.name: outcome})
     return entrant.operation if outcome.status == Status.PASSED else None
 
@@ -95,8 +89,9 @@ def outcomes_of(
             new = run_trial(job, untried, seconds - _OWN_SECONDS)
         outcomes |= new
         if rival and rival.name not in outcomes:
-            outcomes[rival.name] = _attempt(RouteEntrant(rival, job).time)
-        record.write(outcomes)
+            outcomes[rival.name] = attempt(RouteEntrant(rival, job).time)
+        refusals = {route.name: route.refuses(job) for route in ROUTES if not route.unavailable(job.card)}
+        record.write(outcomes | {name: Outcome(Status.REFUSED, why) for name, why in refusals.items() if why})
     _warn(job, new)
     return outcomes
 
