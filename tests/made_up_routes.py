@@ -36,7 +36,8 @@ class MadeUp(Route):
 
         def run(*arguments):
             call = next(calls)
-            print("a compiler's chatter")
+            if not self.fallbacks:
+                print("a compiler's chatter")
             time.sleep(self.delay)
             if self.name == "crashing":
                 ctypes.string_at(0)

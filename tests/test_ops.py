@@ -1,11 +1,14 @@
 """The operators as another framework would call them."""
 
+import threading
+from types import SimpleNamespace
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 
-from fastrbm import ops
+from fastrbm import ReluRBM, arrays, ops
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -82,10 +85,8 @@ def test_jax_arrays_come_back_as_jax_and_are_never_written(name):
 
 
 def test_foreign_arrays_are_not_copied():
-    from fastrbm.arrays import as_tensor
-
     array = jnp.ones((64, 64))
-    assert as_tensor(array).data_ptr() == array.unsafe_buffer_pointer()
+    assert arrays.as_tensor(array).data_ptr() == array.unsafe_buffer_pointer()
     data, order, cooldown, state = converted(calls("cpu")["adaptive_steps"], torch.Tensor.numpy)
     before = state.weight.copy()
     assert np.shares_memory(ops.adaptive_steps(data, order, cooldown, state)[0].weight, state.weight)
@@ -190,3 +191,58 @@ def test_offsets_past_two_to_the_31():
             chains, chains.new_empty(len(chains), 16), model, ops.random_state(0, DEVICE), first_chain=first
         )
     assert (data[-64:] == tail).all(1).sum() >= 60  # other tiles round differently, and a near-tie forks a chain
+
+
+class Foreign:
+    """An array of a library that knows nothing of PyTorch's streams."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __dlpack__(self, **options):
+        return self.tensor.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return torch.utils.dlpack.DLDeviceType.kDLCUDA, self.tensor.device.index
+
+    def __array_namespace__(self):
+        return SimpleNamespace(from_dlpack=lambda tensor: (tensor, torch.cuda.current_device()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [*calls(), "transform"])
+def test_a_foreign_input_is_held_until_the_kernels_have_read_it(name, monkeypatch):
+    monkeypatch.setattr(torch, "from_dlpack", lambda array: array.tensor)
+    finished, held = threading.Event(), []
+    monkeypatch.setattr(arrays, "_wait_holding", lambda event, tensors: (finished.wait(60), held.extend(tensors)))
+    if name == "transform":
+        data = rows()
+        ReluRBM.from_parameters(*parameters()).transform(Foreign(data))
+    elif name == "gibbs_sweeps":
+        visible, hidden, (data, *biases), *rest = calls()[name]
+        ops.gibbs_sweeps(visible, hidden, [Foreign(data), *biases], *rest)
+    else:
+        data, *rest = calls()[name]
+        getattr(ops, name)(Foreign(data), *rest)
+    assert not held, "the call itself must not wait"
+    finished.set()
+    arrays._holder.submit(int).result()
+    assert any(tensor is data for tensor in held)
+
+
+@pytest.mark.gpu
+def test_a_result_is_exported_from_its_own_device(monkeypatch):
+    monkeypatch.setattr(torch, "from_dlpack", lambda array: array.tensor)
+    last = torch.device("cuda", torch.cuda.device_count() - 1)
+    data, state = calls(last)["adaptive_passes"]
+    _, current_device = ops.adaptive_passes(Foreign(data), state).hidden
+    assert current_device == last.index and torch.cuda.current_device() == 0
+
+
+def test_a_call_like_an_earlier_one_is_still_checked_for_shared_memory():
+    data, order, cooldown, state = calls()["adaptive_steps"]
+    ops.adaptive_steps(data, order, cooldown, state)
+    with pytest.raises(ValueError, match="share memory"):
+        ops.adaptive_steps(data, order, cooldown, state._replace(visible_velocity=state.visible_mean))
+    with pytest.raises(ValueError, match="no rows"):
+        ops.adaptive_steps(data[:0], order, cooldown, state)

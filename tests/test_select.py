@@ -11,14 +11,14 @@ from made_up_routes import MadeUp
 from route_support import CPU, SMALL_CARD, Place
 
 from fastrbm_kernels import select
+from fastrbm_kernels.errors import RouteWarning
 from fastrbm_kernels.job import Card
 from fastrbm_kernels.routes import ReferenceRoute
 from fastrbm_kernels.trial import checks, processes, record, verdicts
 from fastrbm_kernels.trial.entrant import Outcome, RouteEntrant, Status
 from fastrbm_kernels.trial.timing import Timing
-from fastrbm_kernels.trial.verdicts import RouteWarning
 
-pytestmark = pytest.mark.filterwarnings("error::fastrbm_kernels.trial.verdicts.RouteWarning")
+pytestmark = pytest.mark.filterwarnings("error::fastrbm_kernels.errors.RouteWarning")
 PLACE = Place(ReferenceRoute(), CPU, SMALL_CARD)
 JOB = PLACE.job("steps", visible=200, hidden=100, rows=8)
 FLOOR = MadeUp("floor", delay=0.05, fallbacks=("",))

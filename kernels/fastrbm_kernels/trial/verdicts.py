@@ -4,6 +4,7 @@ import logging
 import warnings
 from functools import lru_cache
 
+from fastrbm_kernels.errors import RouteWarning
 from fastrbm_kernels.job import Job
 from fastrbm_kernels.route import Candidate, Operation
 from fastrbm_kernels.routes import ROUTES
@@ -13,10 +14,6 @@ from fastrbm_kernels.trial.record import Record, cache_folder
 
 # Of a trial's time, this much goes to the fallback's check and timing, and to loading the winner.
 _OWN_SECONDS = 3.0
-
-
-class RouteWarning(UserWarning):
-    """A route failed its trial on this card, so another serves."""
 
 
 def _warn(job: Job, outcomes: dict[str, Outcome]) -> None:
