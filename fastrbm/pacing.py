@@ -22,6 +22,7 @@ def paced(items: Iterable[Item], device: torch.device, every: int = 1) -> Iterat
         if device.type == "cuda" and index > 0 and index % every == 0:
             last = torch.cuda.current_stream(device).record_event()
             if before_last is not None:
-                before_last.synchronize()
+                with torch.cuda.device(device):  # or the wait could make a context on the current GPU
+                    before_last.synchronize()
             before_last = last
         yield item

@@ -47,6 +47,9 @@ def main(job, folder):
         for name, model in SHARDED.items():
             distributed(model).fit(shard).save(f"{folder}/{name} {rank}")
         distributed(SHARED["stable"]).set_params(batch_size=1).fit(shard).save(f"{folder}/small batches {rank}")
+        # Column 0 is constant on all ranks and column 1 only on each. One rank has a negative value.
+        shard[:, 0], shard[:, 1], shard[0, 2] = 5, rank, -rank
+        distributed(SHARED["stable"]).fit(shard).save(f"{folder}/summarised {rank}")
         collective = [repr(choice.job) for choice in choices if choice.gather is not None]
         Path(folder, f"jobs {rank}").write_text("\n".join(collective))
         return

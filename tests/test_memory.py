@@ -8,6 +8,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from sklearn.base import clone
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -44,20 +45,22 @@ def idle_route(job, **options):
     return select.Choice("idle", lambda data, order, rates, *_: torch.ones(len(rates), dtype=torch.bool))
 
 
+@pytest.mark.parametrize("validated", [False, True])
 @pytest.mark.parametrize(
-    ("model", "copies"),
+    ("model", "copies", "validated_copies"),
     [
-        (ReluRBM(UNITS, **SHORT), 5),
-        (ReluLayer(**SHORT), 6),
-        (BernoulliRBM(UNITS, learning_rate=0.1, **SHORT), 4),
-        (BernoulliRBM(UNITS, **SHORT), 6),
-        (BernoulliRBM(UNITS, beta=0.5, **SHORT), 7),
+        (ReluRBM(UNITS, **SHORT), 4, 5),
+        (ReluLayer(**SHORT), 6, 6),
+        (BernoulliRBM(UNITS, learning_rate=0.1, **SHORT), 3, 4),
+        (BernoulliRBM(UNITS, **SHORT), 5, 6),
+        (BernoulliRBM(UNITS, beta=0.5, **SHORT), 6, 7),
     ],
     ids=["relu", "layer", "plain PCD", "averaged", "averaged and weighted"],
 )
-def test_a_fit_that_keeps_its_best_parameters_holds_so_many_copies_of_w(model, copies, monkeypatch):
+def test_a_fit_holds_so_many_copies_of_w(model, copies, validated_copies, validated, monkeypatch):
     monkeypatch.setattr(select, "choose", idle_route)
     monkeypatch.setattr(loop, "steps_between_waits", lambda *_: 3)
+    validation = (DATA, DATA) if isinstance(model, ReluLayer) else DATA
     with PeakBytes() as counter:
-        model.fit(DATA, DATA, validation=(DATA, DATA) if isinstance(model, ReluLayer) else DATA)
-    assert copies <= counter.peak / W_BYTES < copies + 0.5
+        clone(model).fit(DATA, DATA, validation=validation if validated else None)
+    assert 0 <= counter.peak / W_BYTES - (validated_copies if validated else copies) < 0.5

@@ -13,7 +13,7 @@ import rank_script
 from rank_script import DATA, SHARDED, SHARED
 from sklearn.base import clone
 
-from fastrbm import ReluRBM, load
+from fastrbm import load
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastrbm.TrainingWarning")
 
@@ -44,8 +44,10 @@ def test_ranks_give_the_result_of_one_process(size, tmp_path):
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     subprocess.run([*torchrun, *meeting, rank_script.__file__, "compare", tmp_path], check=True, timeout=400)
     (jobs,) = {(tmp_path / f"jobs {rank}").read_text() for rank in range(size)}
-    assert jobs.count("distributed=True") == len(SHARED) + len(SHARDED) + 2  # the stack's second layer, small batches
+    assert jobs.count("distributed=True") == len(SHARED) + len(SHARDED) + 3  # a stack's second layer, and two more fits
     assert jobs.count("tempered=True") == 1
+    summarised = load(tmp_path / "summarised 0", "cpu")
+    assert summarised.diagnostics_["constant_features"] == [0] and summarised.visible_activation_ == "linear"
     for name, model in {**SHARED, **SHARDED, "small batches": None}.items():
         first, *others = (load(tmp_path / f"{name} {rank}", "cpu") for rank in range(size))
         assert all(np.array_equal(outputs(first), outputs(other)) for other in others), name
@@ -78,12 +80,14 @@ def test_a_signal_to_one_rank_stops_all_with_a_whole_checkpoint(tmp_path):
 def test_kill_and_resume_from_the_command_line(tmp_path):
     np.save(tmp_path / "rows.npy", DATA)
     path = tmp_path / "model.safetensors"
-    train = [sys.executable, "-m", "fastrbm", "train", tmp_path / "rows.npy", "-o", path, "--checkpoint-seconds", "0"]
-    process = subprocess.Popen([*train, "--hidden", "7", "--epochs", "1500", "--seed", "0", "--quiet"])
+    train = [sys.executable, "-m", "fastrbm", "train", tmp_path / "rows.npy", "--quiet"]
+    settings = ["--hidden", "7", "--epochs", "1500", "--seed", "0"]
+    process = subprocess.Popen([*train, *settings, "-o", path, "--checkpoint-seconds", "0"])
     deadline = time.monotonic() + 200
     while not path.exists() and process.poll() is None and time.monotonic() < deadline:
         time.sleep(0.005)
     process.kill()
     assert process.wait() == -signal.SIGKILL and load(path).n_iter_ < 1500
-    subprocess.run([*train, "--resume", "--quiet"], check=True, timeout=200)
-    np.testing.assert_array_equal(load(path).components_, ReluRBM(7, n_iter=1500, random_state=0).fit(DATA).components_)
+    subprocess.run([*train, "-o", path, "--resume"], check=True, timeout=200)
+    subprocess.run([*train, *settings, "-o", tmp_path / "unbroken.safetensors"], check=True, timeout=200)
+    np.testing.assert_array_equal(load(path).components_, load(tmp_path / "unbroken.safetensors").components_)

@@ -151,6 +151,9 @@ def test_what_no_route_can_take_is_refused_before_any_launch(wide, monkeypatch):
     damaged._tensors["weight_velocity"] = damaged._tensors["weight_velocity"][:3]
     with pytest.raises(ValueError, match="weight_velocity has shape"):
         damaged.partial_fit(DATA)
+    monkeypatch.setattr("fastrbm.training.trainable.MOST_ROWS", 10)
+    with pytest.raises(ValueError, match="batch_size can be at most 10"):
+        ReluRBM(6, **SHORT).fit(DATA)
     monkeypatch.setattr(sweeps, "MOST_ROWS", 100)
     with pytest.raises(ValueError, match="at most 100 chains"):
         wide.sample(60, n_steps=1, n_temperatures=2)

@@ -44,7 +44,7 @@ def test_activations_that_do_not_fit_are_recomputed(stack, digits, monkeypatch):
 
 
 def test_fine_tuning_improves_the_autoencoder_and_leaves_the_stack(stack, digits):
-    before, network = stack.score(digits[1500:]), stack.fine_tune_autoencoder(digits[:1500], n_iter=30).cpu()
+    before, network = stack.score(digits[1500:]), stack.fine_tune_autoencoder(digits[:1500], n_iter=30)
     held = torch.tensor(digits[1500:])
     assert (network(held) - held).square().mean() < -0.97 * before
     assert stack.score(digits[1500:]) == before
@@ -53,13 +53,13 @@ def test_fine_tuning_improves_the_autoencoder_and_leaves_the_stack(stack, digits
 def test_fine_tuning_a_classifier_from_names_or_a_dataset(stack, digits):
     labels = load_digits().target
     names, options = np.array(list("abcdefghij"))[labels], {"n_iter": 20, "learning_rate": 0.01}
-    by_name = stack.fine_tune_classifier(digits[:1500], names[:1500], **options).cpu()
+    by_name = stack.fine_tune_classifier(digits[:1500], names[:1500], **options)
     by_number = stack.fine_tune_classifier(
         TensorDataset(torch.tensor(digits[:1500]), torch.tensor(labels[:1500])), **options
     )
     logits = by_name(torch.tensor(digits[1500:]))
     assert (by_name.classes_[logits.argmax(1)] == names[1500:]).mean() > 0.88
-    torch.testing.assert_close(by_number.cpu()(torch.tensor(digits[1500:])), logits)
+    torch.testing.assert_close(by_number(torch.tensor(digits[1500:])), logits)
     with pytest.raises(ValueError, match="one label for each"):
         stack.fine_tune_classifier(digits)
 
