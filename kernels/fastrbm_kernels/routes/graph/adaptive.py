@@ -34,6 +34,20 @@ from fastrbm_kernels.state import (
 )
 
 
+class _Batch(NamedTuple):
+    """What follows from the number of rows. Each launch that a step saves counts, so this is worked out once."""
+
+    rows: Tensor
+    share: Tensor  # of one row
+    momentum: Tensor
+    centring_share: Tensor
+
+
+def _batch_of(rows: Tensor) -> _Batch:
+    momentum = (rows / (rows + MOMENTUM_ROWS)).clamp(max=MOST_MOMENTUM) * (rows > 1)
+    return _Batch(rows, rows.reciprocal(), momentum, (rows + CENTRING_ROWS).reciprocal())
+
+
 class _Setup(NamedTuple):
     """What the steps of a stretch share. Numbers are tensors, and the state's vectors are padded."""
 
@@ -42,7 +56,8 @@ class _Setup(NamedTuple):
     rule_name: str
     linear_output: bool
     all_reduce: AllReduce | None
-    rows: Tensor
+    batch: _Batch
+    if_refused: Tensor  # the factors of `_move` that change nothing
     positive_slope: Tensor
     negative_slope: Tensor
     constant_step: Tensor
@@ -91,20 +106,22 @@ def _sides(batch: list[Tensor], setup: _Setup) -> list[_Side]:
 
 
 def _squares(tensor: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(tensor).square()
+    return torch.dot(tensor.flatten(), tensor.flatten())
 
 
 def _ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
-    return torch.where(denominator > 0, numerator / denominator, 0.0)
+    """Both come from one effect, so where the denominator is 0 the numerator is too."""
+    return numerator / denominator.clamp(min=torch.finfo(torch.float32).tiny)
 
 
-def _joined_error(miss: Tensor, poison: Tensor, sums: list[Tensor], setup: _Setup, tied: bool) -> tuple[Tensor, Tensor]:
-    """Adds `sums` up over the ranks. Returns the mean squared error and the number of rows, over all ranks too."""
-    error, rows = _squares(miss) + poison, setup.rows
+def _joined_error(miss: Tensor, poison: Tensor, sums: list[Tensor], setup: _Setup, tied: bool) -> tuple[Tensor, _Batch]:
+    """Adds `sums` up over the ranks. Returns the mean squared error and the batch, both over all ranks too."""
+    squares, batch = _squares(miss), setup.batch
     if setup.all_reduce is not None:
-        rows = rows.clone()
-        add_up([*sums, error, rows], setup.all_reduce)
-    return error / (rows * setup.state.weight.shape[0 if tied else 1]), rows
+        squares, rows = squares + poison, batch.rows.clone()
+        add_up([*sums, squares, rows], setup.all_reduce)
+        batch = _batch_of(rows)
+    return torch.addcmul(poison, squares, batch.share, value=1 / setup.state.weight.shape[0 if tied else 1]), batch
 
 
 def _unpadded(gradient: Tensor, value: Tensor) -> Tensor:
@@ -132,7 +149,7 @@ def _published_step(sides: list[_Side], poison: Tensor, cooldown: Tensor | None,
 
     if cooldown is not None:
         steps = steps * cooldown
-        sizes = torch.where(error.isfinite(), -steps, 0.0)
+        sizes = torch.where(error < torch.inf, -steps, 0.0)
         for index, bias in enumerate([s.hidden_bias, s.visible_bias][: len(sides)]):
             gradient = gradients[index].T if index else gradients[index]
             s.weight.addcmul_(_unpadded(gradient, s.weight), sizes[index])
@@ -140,27 +157,23 @@ def _published_step(sides: list[_Side], poison: Tensor, cooldown: Tensor | None,
     return torch.cat([error[None], steps, numerators, denominators])
 
 
-def _move(
-    gradients: list[Tensor], hidden_total: Tensor, step: Tensor, rows: Tensor, sound: Tensor, s: AdaptiveState
-) -> None:
+def _move(gradients: list[Tensor], hidden_total: Tensor, factors: Tensor, s: AdaptiveState) -> None:
     """`gradients` are sums over the batch: W's, the hidden bias's and for an RBM the visible bias's."""
-    momentum = torch.where(rows > 1, (rows / (rows + MOMENTUM_ROWS)).clamp(max=MOST_MOMENTUM), 0.0)
-    kept, ahead = torch.where(sound, momentum, 1.0), torch.where(sound, momentum, 0.0)
-    size = torch.where(sound, step / rows, 0.0)
+    kept, ahead, size, centring_share = factors
     moving = [
         (s.weight, s.weight_velocity, 1.0),
         (s.hidden_bias, s.hidden_velocity, BIAS_GAIN),
         (s.visible_bias, s.visible_velocity, BIAS_GAIN),
     ]
     for gradient, (value, velocity, gain) in zip(gradients, moving, strict=False):
-        move = _unpadded(gradient, value).mul_(size)
-        velocity.mul_(kept).add_(move, alpha=gain)
-        value.sub_(move, alpha=gain).addcmul_(velocity, ahead, value=-1)
+        gradient = _unpadded(gradient, value)
+        velocity.mul_(kept).addcmul_(gradient, size, value=gain)
+        value.addcmul_(gradient, size, value=-gain).addcmul_(velocity, ahead, value=-1)
     if len(gradients) == 3:
         visible, hidden = s.weight.shape
-        shift = torch.where(sound, hidden_total / (rows + CENTRING_ROWS), 0.0)
+        shift = hidden_total.nan_to_num_().mul_(centring_share)
         s.hidden_mean.add_(shift)
-        s.visible_bias[:visible].add_(torch.mv(s.weight, shift[:hidden]))
+        s.visible_bias[:visible].addmv_(s.weight, shift[:hidden])
 
 
 def _stable_step(sides: list[_Side], poison: Tensor, cooldown: Tensor | None, setup: _Setup) -> Tensor:
@@ -172,27 +185,31 @@ def _stable_step(sides: list[_Side], poison: Tensor, cooldown: Tensor | None, se
     gradient = product(visible.T, hidden)
     bias_gradients = [delta.sum(0) for delta in deltas]
     hidden_total = up.targets.sum(0)
-    error, rows = _joined_error(deltas[-1], poison, [gradient, *bias_gradients, hidden_total], setup, tied)
+    error, batch = _joined_error(deltas[-1], poison, [gradient, *bias_gradients, hidden_total], setup, tied)
 
-    length = torch.linalg.vector_norm(gradient)
-    numerator = (length.square() + BIAS_GAIN * _squares(torch.cat(bias_gradients))) / rows
+    length = torch.linalg.vector_norm(gradient) * batch.share
+    # Not add_(..., alpha=...) in the effects: Inductor folds that into the product, and drops the factor.
+    bias_effects = [BIAS_GAIN * bias_gradient for bias_gradient in bias_gradients]
+    bias_squares = _squares(torch.cat(bias_gradients))
+    numerator = (length.square() * batch.rows).addcmul_(bias_squares, batch.share, value=BIAS_GAIN)
     if setup.rule_name == "stable":
         direction = gradient.to(low)
-        # Not add_(..., alpha=...): Inductor folds that into the product, and drops the factor.
         effects = [
-            _squares(product(side.inputs, operand).add_(BIAS_GAIN * bias_gradient))
-            for side, operand, bias_gradient in zip(sides, (direction, direction.T), bias_gradients, strict=False)
+            _squares(product(side.inputs, operand).add_(bias_effect))
+            for side, operand, bias_effect in zip(sides, (direction, direction.T), bias_effects, strict=False)
         ]
-        denominator = (effects[0] + effects[1] if tied else effects[0]) / rows.square()
+        denominator = (effects[0] + effects[1] if tied else effects[0]) * batch.share * batch.share
         add_up([denominator], setup.all_reduce)
         step = STEP_FRACTION * _ratio(numerator, denominator)
     else:
         step, denominator = setup.constant_step, torch.zeros_like(numerator)
-    step = torch.minimum(step, LONGEST_MOVE * rows / length)
+    step = torch.minimum(step, LONGEST_MOVE / length)
 
     if cooldown is not None:
         step = step * cooldown
-        _move([gradient, *bias_gradients], hidden_total, step, rows, error.isfinite(), setup.state)
+        factors = torch.stack([batch.momentum, batch.momentum, step * batch.share, batch.centring_share])
+        factors = torch.where(error < torch.inf, factors, setup.if_refused)
+        _move([gradient, *bias_gradients], hidden_total, factors, setup.state)
     return torch.stack([error, step, step, numerator, numerator, denominator, denominator])
 
 
@@ -208,13 +225,18 @@ def _step(batch: list[Tensor], poison: Tensor, cooldown: Tensor, setup: _Setup) 
 def _set_up(tools: Tools, state: AdaptiveState, rule: Rule, rows: int, all_reduce: AllReduce | None) -> _Setup:
     # A single row gains nothing from the tensor cores. fp16 will not do, since an outlier overflows it.
     dtype = torch.float32 if tools.job.rows == 1 else operand_type(tools.job, torch.bfloat16)
+    row_count, zero, one, *numbers = scalars(
+        state.weight, rows, 0, 1, *rule.slopes, rule.constant_step, rule.target_scale
+    )
     return _Setup(
         AdaptiveState._make(padded(tensor) if tensor.ndim == 1 else tensor for tensor in state),
         blank_operand(state.weight, dtype),
         rule.name,
         rule.linear_output,
         all_reduce,
-        *scalars(state.weight, rows, *rule.slopes, rule.constant_step, rule.target_scale),
+        _batch_of(row_count),
+        torch.stack([one, zero, zero, zero]),
+        *numbers,
     )
 
 
@@ -260,7 +282,7 @@ class AdaptivePasses:
         def look(rows: Tensor) -> Passes:
             setup = _set_up(self.tools, state, rule, len(rows), None)
             up, down = sides = _sides([padded(rows)], setup)
-            log = _log_row(sides, torch.zeros_like(setup.rows), None, setup)
+            log = _log_row(sides, torch.zeros_like(setup.batch.rows), None, setup)
             return Passes(
                 hidden=up.targets[:, :hidden] + state.hidden_mean,
                 reconstruction=down.outputs[:, :visible] + state.visible_mean,

@@ -39,7 +39,7 @@ def _statistic(visible: Tensor, hidden: Tensor, setup: _Setup) -> Tensor:
     """Finite, so that a refused update's rate of 0 really changes nothing."""
     total = product(visible.T, hidden)
     add_up([total], setup.all_reduce)
-    return total.nan_to_num_()[: setup.state.weight.shape[0], : setup.state.weight.shape[1]]
+    return total.nan_to_num_(0, 0, 0)[: setup.state.weight.shape[0], : setup.state.weight.shape[1]]
 
 
 def _update(by_row: list[Tensor], poison: Tensor, rate: Tensor, beta: Tensor, setup: _Setup) -> Tensor:
@@ -59,13 +59,15 @@ def _update(by_row: list[Tensor], poison: Tensor, rate: Tensor, beta: Tensor, se
     if setup.all_reduce is not None:
         rows, chains = rows.clone(), chains.clone()
         add_up([positive, negative, rows, chains], setup.all_reduce)
-    sound = positive.sum().isfinite()
-    rate, beta = torch.where(sound, rate, 0.0), torch.where(sound, beta, 0.0)
+    sound = torch.linalg.vector_norm(positive, 1) < torch.inf
+    rate, beta = rate * sound, beta * sound
 
     widths = [len(s.visible_bias), len(s.hidden_bias)]
-    visible_mean, hidden_mean = torch.where(sound, positive / rows, 0.0).split(widths)
-    for average, fresh in zip((s.visible_average, s.hidden_average), (negative / chains).split(widths), strict=True):
-        average.lerp_(fresh.nan_to_num(), beta)
+    visible_mean, hidden_mean = positive.div_(rows).nan_to_num_(0, 0, 0).split(widths)
+    for average, fresh in zip(
+        (s.visible_average, s.hidden_average), negative.div_(chains).nan_to_num_().split(widths), strict=True
+    ):
+        average.lerp_(fresh, beta)
     visible_gradient, hidden_gradient = visible_mean - s.visible_average, hidden_mean - s.hidden_average
     s.weight_average.lerp_(_statistic(v, h, setup).div_(chains), beta)
 
@@ -84,8 +86,8 @@ def _update(by_row: list[Tensor], poison: Tensor, rate: Tensor, beta: Tensor, se
     s.visible_bias.addcmul_(visible_gradient, rate)
     s.hidden_bias.addcmul_(hidden_gradient, rate)
     if setup.centered:
-        s.visible_bias[:visible].sub_(torch.mv(change, hidden_mean[:hidden]))
-        s.hidden_bias[:hidden].sub_(torch.mv(change.T, s.data_mean[:visible]))
+        s.visible_bias[:visible].addmv_(change, hidden_mean[:hidden], alpha=-1)
+        s.hidden_bias[:hidden].addmv_(change.T, s.data_mean[:visible], alpha=-1)
     return sound
 
 
