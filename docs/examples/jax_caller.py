@@ -13,7 +13,7 @@ state = ops.adaptive_state((jax.random.normal(key, (64, 32)) / 14, mean, jnp.zer
 
 for epoch in range(10):
     order = jax.random.permutation(jax.random.fold_in(key, epoch), len(data))
-    state, log = ops.adaptive_steps(data, order, jnp.ones(28), state)  # 28 steps in one launch
+    state, log = ops.adaptive_steps(data, order, jnp.ones(28), state)  # 28 steps in one call
 
 model = ReluRBM.from_parameters(*ops.plain_parameters(state))
 print(f"error {-model.score(data):.4f}")
