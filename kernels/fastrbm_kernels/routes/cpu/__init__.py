@@ -1,4 +1,4 @@
-"""The CPU's route: the reference, with a faster random stream and a cheaper update for plain PCD."""
+"""The CPU's route: the reference, with a faster random stream and a cheaper Bernoulli update."""
 
 from functools import partial
 from typing import Any
