@@ -1,4 +1,4 @@
-"""Runs the real kernels on a GPU if there is one, and in Triton's interpreter if not."""
+"""Runs the real Triton kernels on a GPU if there is one, and in Triton's interpreter if not."""
 
 import threading
 from dataclasses import replace
@@ -8,10 +8,12 @@ import torch
 
 pytest.importorskip("triton")
 
+import triton  # noqa: E402
 from triton.runtime import interpreter  # noqa: E402
 
-from fastrbm_kernels import job  # noqa: E402
-from fastrbm_kernels.routes.triton.plan import plan_triton  # noqa: E402
+from fastrbm_kernels import job as jobs  # noqa: E402
+from fastrbm_kernels.routes.triton import prepare_with  # noqa: E402
+from fastrbm_kernels.routes.triton.plan import plan_for  # noqa: E402
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
@@ -19,30 +21,24 @@ DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 GRIDS = ["one", "phases", "fused"]
 
 
-def plan_for(grid, rows, visible, hidden, highest=False, tiles=None):
-    plan = plan_triton(rows, visible, hidden, highest, job.card_of(DEVICE) or job.Card(90, 1, 232448))
-    if tiles is not None:
-        plan = replace(plan, tiles=replace(tiles, stages=2))
-    elif not ON_GPU and visible * hidden > 50_000:  # the interpreter's time goes by tiles, not by their size
-        plan = replace(plan, tiles=replace(plan.tiles, units=256, depth=256, weight_side=256))
+def job_for(operation, visible, hidden, highest=True, visible_type=torch.float32, **fields):
+    card = jobs.card_of(DEVICE) or jobs.Card(90, 5, 232448)
+    return jobs.Job(operation, DEVICE, card, visible, hidden, torch.float32, highest, visible_type, **fields)
+
+
+def prepared(job, grid="fused", variant="small"):
+    if variant.endswith("tma") and job.card.capability < 90:
+        pytest.skip("TMA needs sm_90")
+    plan = plan_for(job, variant)
+    if triton.knobs.runtime.interpret and job.visible * job.hidden > 50_000:  # its time goes by tiles, not their size
+        plan = replace(plan, tiles=replace(plan.tiles, units=256, depth=256, weight_rows=256, weight_cols=256))
     if grid == "one":
-        return replace(plan, programs=1, members=1, fused=True)
-    if ON_GPU and grid == "fused":
-        return replace(plan, fused=True)
-    return replace(plan, programs=5, members=2, fused=grid == "fused")  # two teams and a spare program
-
-
-def on_device(tensors):
-    return type(tensors)(*(tensor.to(DEVICE, copy=True) for tensor in tensors))
-
-
-def in_float64(tensors):
-    return type(tensors)(*(t.double() if t.is_floating_point() else t.clone() for t in tensors))
-
-
-def relative_error(got, expected, start=0):
-    """Measured on the change from `start`, since the start itself would hide any error."""
-    return float((got.cpu().double() - expected).norm() / (expected - start).norm().clamp(min=1e-30))
+        plan = replace(plan, programs=1, members=1)
+    elif not (ON_GPU and grid == "fused"):
+        plan = replace(plan, programs=5, members=2)  # two teams and a spare program
+    operation = prepare_with(job, plan)
+    operation.launcher.cooperative = grid != "phases"
+    return operation
 
 
 class Turns:
@@ -52,8 +48,11 @@ class Turns:
     """
 
     def __init__(self, function, programs, backwards):
-        self.function, self.waiting = function, list(range(programs))[:: -1 if backwards else 1]
-        self.changed, self.errors, self.spins = threading.Condition(), [], 0
+        self.function = function
+        self.waiting = list(range(programs))[:: -1 if backwards else 1]
+        self.changed = threading.Condition()
+        self.errors = []
+        self.spins = 0
 
     def take_turn(self, program):
         self.changed.wait_for(lambda: self.waiting[0] == program)
@@ -90,31 +89,52 @@ class Turns:
 
 @pytest.fixture(autouse=True)
 def strict_launches(monkeypatch, request):
-    """Poisons scratch memory, and lets interpreted programs wait for one another."""
+    """Poisons scratch memory, lets interpreted programs wait for one another, and makes their trap an error."""
     empty = torch.empty
 
     def poisoned(*size, **options):
         tensor = empty(*size, **options)
-        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+        if tensor.is_floating_point() and tensor.numel() and tensor.is_contiguous():
+            tensor.detach().view(-1).view(torch.uint8).fill_(0xFF)  # NaN, whichever type a kernel reads it as
+        return tensor
 
     monkeypatch.setattr(torch, "empty", poisoned)
-    if ON_GPU:
+    if not triton.knobs.runtime.interpret:
         return
-    launch, builder, running = interpreter.GridExecutor.__call__, interpreter.InterpreterBuilder, []
-    atomic = builder.create_atomic_rmw
+    launch = interpreter.GridExecutor.__call__
+    atomic = interpreter.InterpreterBuilder.create_atomic_rmw
+    patch_language = interpreter._patch_lang
+    running, patched_modules = [], set()
+
+    def patch_once(function):
+        """The interpreter patches Triton's language anew for every call of a helper, which takes most of its time."""
+        if function.__module__ not in patched_modules:
+            patched_modules.add(function.__module__)
+            return patch_language(function)
 
     def cooperative(self, *arguments, **options):
-        if options.get("launch_cooperative_grid") and self.grid[0] > 1:
+        running.clear()
+        patched_modules.clear()
+        if options.get("launch_cooperative_grid"):
             turns = Turns(self.fn, self.grid[0], backwards=len(request.node.name) % 2)
-            turns.__globals__, turns.__signature__ = self.fn.__globals__, interpreter.inspect.signature(self.fn)
+            turns.__globals__ = self.fn.__globals__
+            turns.__signature__ = interpreter.inspect.signature(self.fn)
             turns.__name__ = self.fn.__name__
-            self.fn, running[:] = turns, [turns]
+            running.append(turns)
+            self = type(self)(self.fn, self.arg_names, self.grid)  # the original may be launched again
+            self.fn = turns
         return launch(self, *arguments, **options)
 
     def spinning(self, operation, pointer, value, *rest):
-        if not value.data.any():
+        if operation.name == "ADD" and not value.data.any():
             running[0].hand_over()
         return atomic(self, operation, pointer, value, *rest)
 
+    def trap(self, assembly, *rest):
+        assert assembly.startswith("trap"), "the interpreter cannot run assembly"
+        raise RuntimeError("the kernel trapped")
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", cooperative)
-    monkeypatch.setattr(builder, "create_atomic_rmw", spinning)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_atomic_rmw", spinning)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_inline_asm", trap)

@@ -5,15 +5,21 @@ import shutil
 import sysconfig
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 
 from fastrbm_kernels.job import PASSES, STEPS, SWEEPS, UPDATES, Card, Job
 from fastrbm_kernels.route import Operation, Route
-from fastrbm_kernels.routes.triton.plan import plan_triton
+from fastrbm_kernels.routes.triton.plan import Plan, plan_for, variants_for
 
-_MODULES = {PASSES: "adaptive", STEPS: "adaptive", SWEEPS: "gibbs", UPDATES: "weighted"}
+_OPERATIONS = {
+    PASSES: ("adaptive", "AdaptivePasses"),
+    STEPS: ("adaptive", "AdaptiveSteps"),
+    SWEEPS: ("gibbs", "GibbsSweeps"),
+    UPDATES: ("weighted", "WeightedUpdates"),
+}
+# Row numbers, and offsets within a tile, are 32-bit.
+_MOST_UNITS, _MOST_ROWS = 2**23, 2**30
 
 
 class TritonRoute(Route):
@@ -31,15 +37,21 @@ class TritonRoute(Route):
         return None
 
     def refuses(self, job: Job) -> str | None:
-        return "its parameters are float32" if job.weight_type != torch.float32 else None
+        if job.weight_type != torch.float32:
+            return "its parameters are float32"
+        if max(job.visible, job.hidden) > _MOST_UNITS or max(job.rows, job.chains) > _MOST_ROWS:
+            return f"it takes at most {_MOST_UNITS:,} units a layer and {_MOST_ROWS:,} rows"
+        if not variants_for(job):
+            return "the card has too little shared memory"
+        return None
+
+    def variants(self, job: Job) -> tuple[str, ...]:
+        return variants_for(job)
 
     def prepare(self, job: Job, variant: str) -> Operation:
-        assert job.card is not None
-        launch = getattr(import_module(f"{__name__}.{_MODULES[job.operation]}"), job.operation)
-        plan = plan_triton(max(job.rows, job.chains), job.visible, job.hidden, job.highest, job.card)
+        return prepare_with(job, plan_for(job, variant))
 
-        def run(*arguments: Any) -> Any:
-            with torch.cuda.device(job.device.index if job.device.type == "cuda" else -1):
-                return launch(*arguments, job.highest, plan)
 
-        return run
+def prepare_with(job: Job, plan: Plan) -> Operation:
+    module, name = _OPERATIONS[job.operation]
+    return getattr(import_module(f"{__name__}.{module}"), name)(job, plan)

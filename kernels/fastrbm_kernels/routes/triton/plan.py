@@ -1,36 +1,43 @@
-"""Tile sizes and grids, as pure functions of the shape and of the card's limits. Nothing is tuned at run time."""
+"""Tile sizes and grids, as pure functions of the job and of the card's limits."""
 
 import math
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
-from fastrbm_kernels.job import Card
+from fastrbm_kernels.job import UPDATES, Card, Job
+from fastrbm_kernels.state import Rule
 
 # Per-program partial sums are added as one vector of this length.
 MOST_PROGRAMS = 256
 # Reductions and layout changes take shared memory beside the operand pipeline.
 _SHARED_RESERVE = 20 * 1024
-# Multiply-adds in one product, past which launch gaps cost less than the one-launch kernel's register pressure.
-_PHASE_BY_PHASE_WORK = 2**32
+# Multiply-adds in one product, from which the products outweigh the barriers between them.
+_BIG_PRODUCT = 2**32
+_TMA_SUFFIX = "-tma"
 
 
 @dataclass(frozen=True)
 class Tiles:
-    """A pass makes rows x units tiles, `depth` inputs at a time. A gradient makes square tiles of W."""
+    """A pass makes rows x units tiles, `depth` inputs at a time. A gradient makes tiles of W, likewise."""
 
     rows: int
     units: int
     depth: int
-    weight_side: int
+    weight_rows: int
+    weight_cols: int
     weight_depth: int
     warps: int
     stages: int
 
 
-SMALL = Tiles(rows=32, units=32, depth=128, weight_side=64, weight_depth=64, warps=4, stages=5)
-MEDIUM = Tiles(rows=64, units=64, depth=64, weight_side=64, weight_depth=64, warps=8, stages=5)
-LARGE = Tiles(rows=128, units=128, depth=64, weight_side=128, weight_depth=64, warps=8, stages=4)
-FP32 = Tiles(rows=32, units=32, depth=16, weight_side=32, weight_depth=16, warps=4, stages=2)
+_TENSOR_CORE_TILES = {
+    "small": Tiles(rows=32, units=32, depth=128, weight_rows=64, weight_cols=64, weight_depth=64, warps=4, stages=5),
+    "medium": Tiles(rows=64, units=64, depth=64, weight_rows=64, weight_cols=64, weight_depth=64, warps=8, stages=5),
+    "large": Tiles(rows=128, units=128, depth=64, weight_rows=128, weight_cols=128, weight_depth=64, warps=8, stages=4),
+}
+_FP32_TILES = {
+    "small": Tiles(rows=32, units=32, depth=16, weight_rows=32, weight_cols=32, weight_depth=16, warps=4, stages=3),
+    "medium": Tiles(rows=64, units=64, depth=16, weight_rows=64, weight_cols=64, weight_depth=16, warps=8, stages=3),
+}
 
 
 @dataclass(frozen=True)
@@ -38,9 +45,9 @@ class Plan:
     """`members` programs form a team that shares blocks of rows, and waits only for itself between passes."""
 
     tiles: Tiles
+    tma: bool
     programs: int
     members: int
-    fused: bool
 
 
 def padded(units: int) -> int:
@@ -48,27 +55,61 @@ def padded(units: int) -> int:
     return -(-units // 16) * 16
 
 
-def _fitted(tiles: Tiles, card: Card, operand_bytes: int) -> Tiles:
-    stage = operand_bytes * max((tiles.rows + tiles.units) * tiles.depth, 2 * tiles.weight_side * tiles.weight_depth)
-    return replace(tiles, stages=min(tiles.stages, (card.shared_memory - _SHARED_RESERVE) // stage))
+def _card(job: Job) -> Card:
+    assert job.card is not None
+    return job.card
 
 
-def _team_size(rows: int, visible: int, hidden: int, tiles: Tiles, programs: int) -> int:
+def _within_registers(tiles: Tiles, job: Job) -> Tiles:
+    """Halves the widest tiles where they would spill."""
+    # Other cards hold the operands of a product in registers too.
+    operands_in_registers = _card(job).capability not in range(90, 120)
+    published = isinstance(job.rule, Rule) and job.rule.name == "published"
+    if operands_in_registers or published or (job.tempered and job.clamped):
+        tiles = replace(tiles, units=min(tiles.units, 64))
+    if operands_in_registers or job.operation == UPDATES:
+        tiles = replace(tiles, weight_cols=min(tiles.weight_cols, 64))
+    return tiles
+
+
+def _tiles(job: Job, variant: str) -> Tiles:
+    """With no more pipeline stages than the card's shared memory holds."""
+    tiles = (_FP32_TILES if job.highest else _TENSOR_CORE_TILES)[variant.removesuffix(_TMA_SUFFIX)]
+    tiles = _within_registers(tiles, job)
+    pass_values = (tiles.rows + tiles.units) * tiles.depth
+    gradient_values = (tiles.weight_rows + tiles.weight_cols) * tiles.weight_depth
+    stage_bytes = (4 if job.highest else 2) * max(pass_values, gradient_values)
+    return replace(tiles, stages=min(tiles.stages, (_card(job).shared_memory - _SHARED_RESERVE) // stage_bytes))
+
+
+def variants_for(job: Job) -> tuple[str, ...]:
+    """The likeliest to be fastest first. Small tiles spread few rows over the card, and large ones load less."""
+    rows = max(job.rows, job.chains)
+    if rows <= 256:
+        names = ["small", "medium"]
+    elif job.highest or rows <= 1024:
+        names = ["medium", "small"]
+    else:
+        large = ["large" + _TMA_SUFFIX, "large"] if _card(job).capability >= 90 else ["large"]
+        is_big = rows * job.visible * job.hidden >= _BIG_PRODUCT
+        names = [*large, "medium"] if is_big else ["medium", *large]
+    return tuple(name for name in names if _tiles(job, name).stages >= 2)
+
+
+def _team_size(job: Job, tiles: Tiles, programs: int) -> int:
     """The smallest team that gives the busiest program the least work."""
-    blocks = math.ceil(rows / tiles.rows)
+    blocks = math.ceil((job.chains or job.rows) / tiles.rows)
 
     def longest_queue(members: int) -> int:
-        up, down = (math.ceil(units / tiles.units / members) for units in (hidden, visible))
-        return math.ceil(blocks / (programs // members)) * (up * visible + down * hidden)
+        tiles_up = math.ceil(job.hidden / tiles.units / members)
+        tiles_down = math.ceil(job.visible / tiles.units / members)
+        return math.ceil(blocks / (programs // members)) * (tiles_up * job.visible + tiles_down * job.hidden)
 
     return min(range(1, programs + 1), key=longest_queue)
 
 
-@lru_cache(maxsize=1024)
-def plan_triton(rows: int, visible: int, hidden: int, highest: bool, card: Card) -> Plan:
-    """The launch for `rows` rows or chains. There are few tile sizes, so that a new batch size seldom compiles."""
-    large = rows > 1024 and rows * visible * hidden >= _PHASE_BY_PHASE_WORK
-    tiles = FP32 if highest else LARGE if large else SMALL if rows <= 256 else MEDIUM
-    programs = min(card.multiprocessors, MOST_PROGRAMS)
-    members = _team_size(rows, visible, hidden, tiles, programs)
-    return Plan(_fitted(tiles, card, 4 if highest else 2), programs, members, fused=tiles is not LARGE)
+def plan_for(job: Job, variant: str) -> Plan:
+    """The variant may be one that another rank's job was offered."""
+    tiles = _tiles(job, variant)
+    programs = min(_card(job).multiprocessors, MOST_PROGRAMS)
+    return Plan(tiles, tma=variant.endswith(_TMA_SUFFIX), programs=programs, members=_team_size(job, tiles, programs))

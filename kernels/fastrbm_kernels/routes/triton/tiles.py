@@ -1,4 +1,4 @@
-"""What the Triton kernels share: tiles, the product, barriers, ordered sums and random numbers.
+"""Tiles of matrices, runs of vectors, and sums in a fixed order.
 
 Matrices are row-major. Scratch copies are padded to an aligned width, and the padding always holds zeros.
 """
@@ -8,63 +8,34 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fastrbm_kernels.routes.triton import plan
+from fastrbm_kernels.routes.triton.schedule import INTERPRETED, MOST_PROGRAMS
 
-# In place of one phase's number: run them all, with barriers between.
-ALL_PHASES = tl.constexpr(-1)
-MOST_PROGRAMS = tl.constexpr(plan.MOST_PROGRAMS)
-# Each barrier counter has a 128-byte line to itself.
-COUNTER_STRIDE = tl.constexpr(16)
 # Element-wise work goes in strips of rows, and vectors in runs.
 STRIP_ROWS = tl.constexpr(8)
 RUN = tl.constexpr(256)
 
 
-class Team(NamedTuple):
-    """This program's place among those that share blocks of rows. Spare programs get no blocks."""
-
-    first_block: tl.tensor
-    count: tl.tensor
-    member: tl.tensor
-    members: tl.tensor
+class Matrix(NamedTuple):
+    start: tl.tensor
+    height: int
+    width: int
 
 
-@triton.jit
-def team_of(members: tl.tensor) -> Team:
-    index, count = tl.program_id(0) // members, tl.num_programs(0) // members
-    return Team(tl.where(index < count, index, 2**30), count, tl.program_id(0) % members, members)
+class Batches(NamedTuple):
+    """How torch.tensor_split cuts the row order: the first `longer` batches have one more than `rows`."""
+
+    rows: int
+    longer: int
 
 
 @triton.jit
-def _wait(counter: tl.tensor, arrivals: tl.tensor) -> None:
-    # One thread does a scalar atomic, so the block barriers tie the other threads' stores and loads to it.
-    tl.debug_barrier()
-    seen = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") + 1
-    # The counter only grows, so this round ends at the next multiple of the number of arrivals.
-    everyone = tl.cdiv(seen, arrivals) * arrivals
-    while seen < everyone:
-        seen = tl.atomic_add(counter, 0, sem="acquire", scope="gpu")
-    tl.debug_barrier()
+def floats(scratch: tl.tensor, offset: int) -> tl.tensor:
+    return (scratch + offset).to(tl.pointer_type(tl.float32))
 
 
 @triton.jit
-def grid_barrier(counters: tl.tensor, PHASE: tl.constexpr) -> None:
-    """Needs a cooperative launch. When phases are launched one at a time, the launch itself is the barrier."""
-    if PHASE == ALL_PHASES:
-        _wait(counters, tl.num_programs(0))
-
-
-@triton.jit
-def team_barrier(counters: tl.tensor, team: Team, PHASE: tl.constexpr) -> None:
-    if PHASE == ALL_PHASES:  # noqa: SIM102 (the outer test is resolved at compile time)
-        if team.first_block < team.count:
-            _wait(counters + (1 + team.first_block) * COUNTER_STRIDE, team.members)
-
-
-@triton.jit
-def from_the_end() -> tl.tensor:
-    """Side jobs count programs backwards, which gives them to those with the fewest tiles."""
-    return tl.num_programs(0) - 1 - tl.program_id(0)
+def zero_tile(ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tensor:
+    return tl.zeros((ROWS, COLS), tl.float32)
 
 
 @triton.jit
@@ -74,38 +45,54 @@ def tile_count(height: int, width: int, ROWS: tl.constexpr, COLS: tl.constexpr) 
 
 @triton.jit
 def tile_corner(tile: int, width: int, ROWS: tl.constexpr, COLS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    index, across = tl.cast(tile, tl.int32), (width + COLS - 1) // COLS
+    index = tl.cast(tile, tl.int32)
+    across = (width + COLS - 1) // COLS
     return index // across * ROWS, index % across * COLS
 
 
 @triton.jit
-def _addresses(
-    matrix: tl.tensor, height: int, width: int, row: int, col: int, ROWS: tl.constexpr, COLS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    down, across = tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
-    corner = matrix + (tl.cast(row, tl.int64) * width + col)
-    return corner + (down * width + across), (down < height - row) & (across < width - col)
+def _opaque(index: int) -> tl.tensor:
+    """Hides a loop's index from LLVM, which would work out every phase's addresses before the first and spill them."""
+    index = tl.cast(index, tl.int32)
+    if not INTERPRETED:
+        index = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [index], tl.int32, is_pure=True, pack=1)
+    return index
 
 
 @triton.jit
-def load_tile(
-    matrix: tl.tensor, height: int, width: int, row: int, col: int, ROWS: tl.constexpr, COLS: tl.constexpr
-) -> tl.tensor:
+def locate_tile(
+    matrix: Matrix, row: int, col: int, ROWS: tl.constexpr, COLS: tl.constexpr, TRANSPOSED: tl.constexpr = False
+) -> tuple[tl.tensor, tl.tensor]:
+    """The addresses of a tile, and which of them lie in the matrix. `col` is a multiple of COLS."""
+    down = tl.expand_dims(tl.arange(0, ROWS), 0 if TRANSPOSED else 1)
+    across = tl.expand_dims(tl.arange(0, COLS), 1 if TRANSPOSED else 0)
+    corner = matrix.start + (_opaque(row).to(tl.int64) * matrix.width + _opaque(col // COLS) * COLS)
+    return corner + (down * matrix.width + across), (down < matrix.height - row) & (across < matrix.width - col)
+
+
+@triton.jit
+def load_tile(matrix: Matrix, row: int, col: int, ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tensor:
     """Zeros past the edges."""
-    addresses, inside = _addresses(matrix, height, width, row, col, ROWS, COLS)
+    addresses, inside = locate_tile(matrix, row, col, ROWS, COLS)
     return tl.load(addresses, inside, 0)
 
 
 @triton.jit
-def store_tile(matrix: tl.tensor, height: int, width: int, row: int, col: int, values: tl.tensor) -> None:
-    addresses, inside = _addresses(matrix, height, width, row, col, values.shape[0], values.shape[1])
+def load_strip(matrix: Matrix, row: int, col: int) -> tl.tensor:
+    return load_tile(matrix, row, col, STRIP_ROWS, RUN).to(tl.float32)
+
+
+@triton.jit
+def store_tile(matrix: Matrix, row: int, col: int, values: tl.tensor) -> None:
+    addresses, inside = locate_tile(matrix, row, col, values.shape[0], values.shape[1])
     tl.store(addresses, values, inside)
 
 
 @triton.jit
 def trimmed(values: tl.tensor, height: int, width: int, row: int, col: int) -> tl.tensor:
     """Zeroes what lies past the edges, to keep it out of sums and of the padding."""
-    down, across = tl.arange(0, values.shape[0])[:, None], tl.arange(0, values.shape[1])[None, :]
+    down = tl.arange(0, values.shape[0])[:, None]
+    across = tl.arange(0, values.shape[1])[None, :]
     return tl.where((down < height - row) & (across < width - col), values, 0.0)
 
 
@@ -122,74 +109,45 @@ def store_run(vector: tl.tensor, length: int, start: int, values: tl.tensor) -> 
 
 
 @triton.jit
-def add_product(
-    total: tl.tensor,
-    left: tl.tensor,
-    left_height: int,
-    left_width: int,
-    right: tl.tensor,
-    right_height: int,
-    right_width: int,
-    row: int,
-    col: int,
-    DEPTH: tl.constexpr,
-    TRANSPOSE_LEFT: tl.constexpr,
-    TRANSPOSE_RIGHT: tl.constexpr,
-) -> tl.tensor:
-    ROWS: tl.constexpr = total.shape[0]
-    COLS: tl.constexpr = total.shape[1]
-    for k in range(0, left_height if TRANSPOSE_LEFT else left_width, DEPTH):
-        if TRANSPOSE_LEFT:
-            a = load_tile(left, left_height, left_width, k, row, DEPTH, ROWS).T
-        else:
-            a = load_tile(left, left_height, left_width, row, k, ROWS, DEPTH)
-        if TRANSPOSE_RIGHT:
-            b = load_tile(right, right_height, right_width, col, k, COLS, DEPTH).T
-        else:
-            b = load_tile(right, right_height, right_width, k, col, DEPTH, COLS)
-        total = tl.dot(a, b, total, input_precision="ieee")  # fp32 operands would otherwise be cut to tf32
+def store_part(parts: Matrix, part: int, start: int, values: tl.tensor) -> None:
+    store_run(parts.start + tl.cast(part, tl.int64) * parts.width, parts.width, start, values)
+
+
+@triton.jit
+def store_with_sums(matrix: Matrix, parts: Matrix, row: int, col: int, values: tl.tensor) -> None:
+    """Stores a tile and its column sums. Summing the rounded values lets centring cancel exactly."""
+    rounded = values.to(matrix.start.dtype.element_ty)
+    store_tile(matrix, row, col, rounded)
+    store_part(parts, row // values.shape[0], col, tl.sum(rounded.to(tl.float32), 0))
+
+
+@triton.jit
+def column_sums(parts: Matrix, start: int, COUNT: tl.constexpr) -> tl.tensor:
+    """Adds partial sums in a fixed order. Float atomics would make runs differ."""
+    index = start + tl.arange(0, COUNT)
+    total = tl.zeros((COUNT,), parts.start.dtype.element_ty)
+    # Each thread adds whole columns. Before Triton 3.8, a sum across warps ties up registers for the whole launch.
+    for first in tl.range(0, parts.height, STRIP_ROWS, num_stages=1):
+        strip = parts.start + _opaque(first).to(tl.int64) * parts.width
+        for part in tl.static_range(STRIP_ROWS):
+            total += tl.load(
+                strip + part * parts.width + index, (first + part < parts.height) & (index < parts.width), 0
+            )
     return total
 
 
 @triton.jit
-def project(
-    inputs: tl.tensor, weight: tl.tensor, rows: int, row: int, col: int, S: tl.constexpr, DOWN: tl.constexpr
-) -> tl.tensor:
-    """A tile of inputs @ W, or going down of inputs @ W.T."""
-    ROWS: tl.constexpr = S.tile_rows
-    COLS: tl.constexpr = S.tile_units
-    zeros = tl.zeros((ROWS, COLS), tl.float32)
-    WIDTH: tl.constexpr = S.padded_hidden if DOWN else S.padded_visible
-    return add_product(zeros, inputs, rows, WIDTH, weight, S.visible, S.padded_hidden, row, col, S.depth, False, DOWN)
+def store_share(slots: tl.tensor, share: tl.tensor) -> None:
+    """This program's share of a scalar. Spare slots are zeroed each time, as a rank with more programs fills them."""
+    slot = tl.arange(0, MOST_PROGRAMS)
+    is_mine = slot == tl.program_id(0)
+    is_spare = (tl.program_id(0) == 0) & (slot >= tl.num_programs(0))
+    tl.store(slots + slot, tl.where(is_mine, share, 0.0), is_mine | is_spare)
 
 
 @triton.jit
-def add_outer(
-    total: tl.tensor, visible: tl.tensor, hidden: tl.tensor, rows: int, row: int, col: int, S: tl.constexpr
-) -> tl.tensor:
-    """Adds a tile of visible.T @ hidden."""
-    return add_product(
-        total, visible, rows, S.padded_visible, hidden, rows, S.padded_hidden, row, col, S.weight_depth, True, False
-    )
-
-
-@triton.jit
-def column_sums(parts: tl.tensor, count: int, width: int, start: int, COUNT: tl.constexpr) -> tl.tensor:
-    """Adds partial sums in a fixed order. Float atomics would make runs differ."""
-    total = tl.zeros((STRIP_ROWS, COUNT), tl.float32)
-    for first in tl.range(0, count, STRIP_ROWS, num_stages=1):
-        total += load_tile(parts, count, width, first, start, STRIP_ROWS, COUNT)
-    return tl.sum(total, 0)
-
-
-@triton.jit
-def store_part(parts: tl.tensor, part: int, width: int, start: int, values: tl.tensor) -> None:
-    store_run(parts + tl.cast(part, tl.int64) * width, width, start, values)
-
-
-@triton.jit
-def sum_over_programs(slots: tl.tensor) -> tl.tensor:
-    return tl.sum(load_run(slots, tl.num_programs(0), 0, MOST_PROGRAMS))
+def sum_of_shares(slots: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.load(slots + tl.arange(0, MOST_PROGRAMS)))
 
 
 @triton.jit
@@ -198,50 +156,45 @@ def is_finite(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def copy_matrix(source: tl.tensor, source_width: int, target: tl.tensor, target_width: int, height: int) -> None:
-    """Casts, and adds or drops padding. The whole grid shares the work."""
-    for row in range(tl.program_id(0) * STRIP_ROWS, height, tl.num_programs(0) * STRIP_ROWS):
-        for col in range(0, target_width, RUN):
-            values = load_tile(source, height, source_width, row, col, STRIP_ROWS, RUN).to(tl.float32)
-            store_tile(target, height, target_width, row, col, values)
+def copy_strip(source: Matrix, target: Matrix, row: int, kept: tl.tensor) -> None:
+    """Casts, and adds or drops padding. Entries of the target that are set in `kept`, if given, stay as they are."""
+    for col in tl.range(0, target.width, RUN, disable_licm=True):
+        addresses, written = locate_tile(target, row, col, STRIP_ROWS, RUN)
+        if kept is not None:
+            written &= load_strip(Matrix(kept, target.height, target.width), row, col) == 0
+        tl.store(addresses, load_strip(source, row, col), written)
 
 
 @triton.jit
-def batch_bounds(step: int, steps: int, total: int) -> tuple[tl.tensor, tl.tensor]:
-    """The start and length of a step's slice of the row order, as torch.tensor_split cuts it."""
-    short, longer = total // steps, total % steps
-    return step * short + tl.minimum(step, longer), tl.cast(short + (step < longer), tl.int32)
+def copy_matrix(source: Matrix, target: Matrix) -> None:
+    """The whole grid shares the work."""
+    for row in tl.range(
+        tl.program_id(0) * STRIP_ROWS, target.height, tl.num_programs(0) * STRIP_ROWS, disable_licm=True
+    ):
+        copy_strip(source, target, row, kept=None)
+
+
+@triton.jit
+def batch_rows(batches: Batches, step: int) -> tl.tensor:
+    return batches.rows + tl.cast(step < batches.longer, tl.int32)
+
+
+@triton.jit
+def batch_start(batches: Batches, step: int) -> tl.tensor:
+    return tl.cast(step, tl.int64) * batches.rows + tl.minimum(step, batches.longer)
 
 
 @triton.jit
 def gather_tile(
-    data: tl.tensor,
-    data_rows: int,
-    width: int,
-    order: tl.tensor,
-    rows: int,
-    row: int,
-    col: int,
-    ROWS: tl.constexpr,
-    COLS: tl.constexpr,
+    data: Matrix, order: tl.tensor, rows: int, row: int, col: int, ROWS: tl.constexpr, COLS: tl.constexpr
 ) -> tl.tensor:
-    """Rows of `data` in fp32. An index outside the data is never read, and gives NaN so that the step is refused."""
-    down, across = row + tl.arange(0, ROWS)[:, None], col + tl.arange(0, COLS)[None, :]
-    index = tl.load(order + down, down < rows, 0).to(tl.int64)
-    valid = (index >= 0) & (index < data_rows)
-    values = tl.load(data + index * width + across, valid & (down < rows) & (across < width), 0)
-    return tl.where(valid, values.to(tl.float32), float("nan"))
+    """A tile of the rows that `order` names, or with None of the first rows, in fp32.
 
-
-@triton.jit
-def uniforms(
-    seed: tl.tensor, draw: tl.tensor, chain: int, unit: int, ROWS: tl.constexpr, COLS: tl.constexpr
-) -> tl.tensor:
-    """The tile of reference.random.philox_uniforms whose corner is (chain, unit)."""
-    zero = tl.zeros((ROWS // 2, COLS // 2), tl.int32)
-    chain_pair = zero + (chain // 2 + tl.arange(0, ROWS // 2))[:, None]
-    unit_pair = zero + (unit // 2 + tl.arange(0, COLS // 2))[None, :]
-    a, b, c, d = tl.philox(seed, chain_pair, unit_pair, zero + draw.to(tl.int32), zero + (draw >> 32).to(tl.int32))
-    halves = tl.reshape(tl.join(tl.join(a, b), tl.join(c, d)), (ROWS // 16, 8, COLS, 2))
-    bits = tl.reshape(tl.permute(halves, (0, 3, 1, 2)), (ROWS, COLS))
-    return ((bits >> 9).to(tl.float32) + 0.5) * (1.0 / 8388608)
+    An index outside the data is never read, and gives NaN so that the step is refused.
+    """
+    down = row + tl.arange(0, ROWS)[:, None]
+    across = col + tl.arange(0, COLS)[None, :]
+    index = (down if order is None else tl.load(order + down, down < rows, 0)).to(tl.int64)
+    in_data = (index >= 0) & (index < data.height)
+    values = tl.load(data.start + index * data.width + across, in_data & (down < rows) & (across < data.width), 0)
+    return tl.where(in_data, values.to(tl.float32), float("nan"))
