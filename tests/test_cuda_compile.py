@@ -1,19 +1,20 @@
 """What NVRTC makes of the CUDA kernels, with no GPU. Run with -s to see registers and shared memory."""
 
 import re
+from typing import Any
 
 import pytest
 import torch
 from cuda_emulator import CARDS
+from cuda_emulator.places import ROUTE
+from route_support import CPU, Place
 
 from fastrbm_kernels.job import Card
-from fastrbm_kernels.routes.cuda.layouts import plan_resident, plan_sequential
 from fastrbm_kernels.routes.cuda.loader import Kernel
-from fastrbm_kernels.routes.cuda.resident import resident_kernel
-from fastrbm_kernels.routes.cuda.sequential import sequential_kernel
 from fastrbm_kernels.state import Rule
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+pytestmark = pytest.mark.slow
 
 _CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
 
@@ -31,10 +32,19 @@ def compiler_report(kernel: Kernel, capability: int) -> str:
     return report.decode()
 
 
-def check_resources(kernel: Kernel, shape: str, shared_bytes: int, card: Card) -> None:
+def check_resources(card: Card, kind: str, visible: int, hidden: int, rows: int, **options: Any) -> None:
+    job = Place(ROUTE, CPU, card).job(kind, visible, hidden, rows, **options)
+    assert ROUTE.refuses(job) is None
+    for variant in ROUTE.variants(job):
+        operation = ROUTE.prepare(job, variant)
+        print(f"\n{job.description}, {variant}, sm_{card.capability}, {operation.blocks} blocks", end=": ")
+        check_kernel(operation.kernel, operation.shared_bytes, card)
+
+
+def check_kernel(kernel: Kernel, shared_bytes: int, card: Card) -> None:
     report = compiler_report(kernel, card.capability)
     (registers,) = map(int, re.findall(r"Used (\d+) registers", report))
-    print(f"\n{kernel.name} {shape} sm_{card.capability}: {registers} registers, {shared_bytes} bytes shared")
+    print(f"{registers} registers, {shared_bytes} bytes shared")
     assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
     assert "warning" not in report
     assert registers * kernel.threads <= 65536
@@ -60,25 +70,37 @@ def check_resources(kernel: Kernel, shape: str, shared_bytes: int, card: Card) -
     ],
 )
 def test_sequential_fits(capability: int, visible: int, hidden: int, dtype: torch.dtype, rule: str) -> None:
-    layout = plan_sequential(visible, hidden, CARDS[capability])
-    assert layout is not None
-    kernel = sequential_kernel(visible, hidden, dtype, Rule(rule), layout)
-    check_resources(kernel, f"{visible}x{hidden} {rule}", layout.shared_bytes, CARDS[capability])
+    check_resources(CARDS[capability], "steps", visible, hidden, rows=1, dtype=dtype, rule=Rule(rule))
 
 
 # A common model on every card, then the largest layers for each block size.
 @pytest.mark.parametrize(
-    ("capability", "visible", "hidden", "dtype"),
-    [
-        *((capability, 784, 500, torch.float16) for capability in CARDS),
-        (90, 500, 784, torch.float32),
-        (90, 1024, 1024, torch.uint8),
-        (90, 2560, 1000, torch.bfloat16),
-        (90, 1, 1, torch.float32),
-    ],
+    ("capability", "visible", "hidden"),
+    [*((capability, 784, 500) for capability in CARDS), (90, 1024, 1024), (90, 2560, 1000), (90, 1, 1)],
 )
-def test_resident_fits(capability: int, visible: int, hidden: int, dtype: torch.dtype) -> None:
-    layout = plan_resident(65536, visible, hidden, CARDS[capability])
-    assert layout is not None
-    kernel = resident_kernel(torch.empty(0, visible, dtype=dtype), torch.empty(0, hidden, dtype=dtype), layout)
-    check_resources(kernel, f"{visible}x{hidden}", layout.shared_bytes, CARDS[capability])
+def test_resident_fits(capability: int, visible: int, hidden: int) -> None:
+    check_resources(CARDS[capability], "sweeps", visible, hidden, rows=65536)
+
+
+TRAINING = {
+    "stable": {"kind": "steps"},
+    "published": {"kind": "steps", "rule": Rule("published")},
+    "updates": {"kind": "updates"},
+}
+
+
+@pytest.mark.parametrize("training", TRAINING)
+@pytest.mark.parametrize(("hidden", "dtype"), [(256, torch.uint8), (500, torch.float32)])
+@pytest.mark.parametrize("capability", CARDS)
+def test_the_usual_training_fits(capability: int, hidden: int, dtype: torch.dtype, training: str) -> None:
+    check_resources(CARDS[capability], visible=784, hidden=hidden, rows=128, dtype=dtype, **TRAINING[training])
+
+
+# The tallest and the widest parts of W that a warp may own, then the smallest model.
+@pytest.mark.parametrize("training", TRAINING)
+@pytest.mark.parametrize(
+    ("card", "visible", "hidden", "rows"),
+    [(Card(89, 24, 101376), 784, 256, 128), (CARDS[90], 1024, 1024, 1024), (CARDS[90], 1, 1, 2)],
+)
+def test_extreme_tilings_fit(card: Card, visible: int, hidden: int, rows: int, training: str) -> None:
+    check_resources(card, visible=visible, hidden=hidden, rows=rows, dtype=torch.float16, **TRAINING[training])

@@ -1,19 +1,14 @@
-"""The CUDA layouts, and the parts of the loader that need no GPU."""
+"""How the CUDA kernels spread a model over a card."""
 
-import os
-import subprocess
-import sys
+from dataclasses import replace
 
-import pytest
-import torch
 from cuda_emulator import CARDS
 from hypothesis import given, settings
-from hypothesis.strategies import integers, sampled_from
+from hypothesis.strategies import booleans, integers, sampled_from
 
 from fastrbm_kernels.job import Card
-from fastrbm_kernels.routes.cuda import loader
 from fastrbm_kernels.routes.cuda.layouts import plan_resident, plan_sequential
-from fastrbm_kernels.routes.cuda.resident import resident_kernel
+from fastrbm_kernels.routes.cuda.tiling import plan_tiling
 
 cards, units = sampled_from(list(CARDS.values())), integers(1, 3000)
 
@@ -39,27 +34,38 @@ def test_a_resident_grid_runs_at_once_and_one_build_serves_all_chain_counts(
     if layout and single:
         assert 1 <= layout.teams * layout.members <= card.multiprocessors
         assert 1 <= layout.crews <= layout.threads // 32 and layout.shared_bytes <= card.shared_memory
-        states = torch.empty(0, visible), torch.empty(0, hidden)
-        assert resident_kernel(*states, layout) == resident_kernel(*states, single)
+        assert layout.threads == single.threads
 
 
-def test_what_does_not_fit_is_refused() -> None:
-    partition, turing = Card(90, 16, 232448), Card(75, 40, 65536)
+@settings(max_examples=300)
+@given(integers(1, 4096), units, units, cards, integers(1, 170), sampled_from([16, 32]), booleans())
+def test_a_tiling_covers_the_model_and_the_rows_within_the_card(
+    rows: int, visible: int, hidden: int, card: Card, multiprocessors: int, chunk_rows: int, keep_inputs: bool
+) -> None:
+    card = replace(card, multiprocessors=multiprocessors)
+    tiling = plan_tiling(rows, visible, hidden, card, chunk_rows=chunk_rows, keep_inputs=keep_inputs)
+    if tiling is None:
+        assert max(visible, hidden) > 64
+        return
+    assert tiling.blocks <= multiprocessors and tiling.shared_bytes <= card.shared_memory
+    assert 16 * tiling.row_tiles >= rows and tiling.row_tiles % tiling.chunk_tiles == 0
+    assert not tiling.keeps_inputs or (keep_inputs and tiling.teams * chunk_rows >= rows)
+    for layer, count in ((tiling.visible, visible), (tiling.hidden, hidden)):
+        assert 16 * tiling.members * layer.slice_tiles >= count and 16 * layer.shards * layer.shard_tiles >= count
+
+
+def test_what_does_not_fit_has_no_plan() -> None:
+    partition = Card(90, 16, 232448)
     assert plan_sequential(784, 512, CARDS[90]) and plan_sequential(784, 256, partition)
     assert plan_sequential(784, 513, CARDS[90]) is None and plan_sequential(784, 257, partition) is None
     assert plan_sequential(784, 500, CARDS[80]) is None
     assert plan_resident(1, 2560, 10, CARDS[90]) and plan_resident(1, 2561, 10, CARDS[90]) is None
-    assert plan_resident(1, 2048, 2048, partition) is None and plan_resident(1, 8, 8, turing) is None
+    assert plan_resident(1, 2048, 2048, partition) is None
+    assert plan_tiling(128, 784, 500, partition, chunk_rows=16) is None
 
 
-def test_importing_the_launchers_leaves_cupy_alone() -> None:
-    code = "import sys; sys.modules['cupy'] = None; from fastrbm_kernels.routes.cuda import resident, sequential"
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == 0
-
-
-def test_a_gpu_without_cupy_is_not_available(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    assert loader.available.__wrapped__() is False
+def test_the_usual_models_fit_every_card() -> None:
+    for card in CARDS.values():
+        assert plan_tiling(128, 784, 500, card, chunk_rows=16)
+    for multiprocessors in range(24, 129):
+        assert plan_tiling(128, 784, 256, Card(89, multiprocessors, 101376), chunk_rows=16)

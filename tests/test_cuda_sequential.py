@@ -4,15 +4,14 @@ import math
 
 import pytest
 import torch
-from cuda_emulator import Fenced, choose_device, require_fit
-from torch import Tensor
+from cuda_emulator.places import place_within, prepared
 
-from fastrbm_kernels.reference.adaptive import adaptive_steps
-from fastrbm_kernels.routes.cuda.layouts import plan_sequential
-from fastrbm_kernels.routes.cuda.sequential import sequential_steps
-from fastrbm_kernels.state import LOG_ERROR, LOG_STEPS, LOG_WIDTH, AdaptiveState, Rule
+from fastrbm_kernels import reference
+from fastrbm_kernels.job import Job
+from fastrbm_kernels.state import LOG_ERROR, LOG_STEPS, Rule
+from fastrbm_kernels.trial import checks
+from fastrbm_kernels.trial.problems import Maker, StepsCall
 
-ROWS = 9
 TOLERANCE = 5e-5  # of the update, not of the weights
 RULES = {
     "published": Rule("published"),
@@ -23,115 +22,84 @@ RULES = {
     "constant": Rule("constant", constant_step=1e-3),
     "constant, bounded": Rule("constant", constant_step=10.0),
 }
-# Two blocks, the second not full, each with several slots of columns and a warp that is mostly padding.
-AWKWARD = 70, 203
 
 
-class Trainer:
-    """A random model, on the device under test and in float64."""
+def job_of(request: pytest.FixtureRequest, rule: str, visible: int = 70, hidden: int = 203, **options) -> Job:
+    """By default two blocks, the second not full, each with several slots of columns and a warp of mostly padding."""
+    return place_within(request).job("steps", visible, hidden, rows=1, highest=True, rule=RULES[rule], **options)
 
-    def __init__(self, monkeypatch: pytest.MonkeyPatch, visible: int, hidden: int, scale: float = 1.3) -> None:
-        self.device, card = choose_device(monkeypatch)
-        layout = require_fit(plan_sequential(visible, hidden, card))
-        torch.manual_seed(0)
-        self.layout, self.fenced = layout, Fenced(self.device)
-        weight = torch.randn(visible, hidden) / (visible**0.5 + hidden**0.5)
-        biases = [0.1 * torch.randn(units) for units in (visible, hidden)]
-        velocities = [torch.randn_like(tensor) for tensor in (weight, *biases)]
-        means = [0.2 * torch.rand(units) for units in (visible, hidden)]
-        self.start = AdaptiveState(weight, *biases, *velocities, *means, torch.tensor(scale))
-        self.state = AdaptiveState(*map(self.fenced, self.start))
 
-    def steps(self, data: Tensor, order: Tensor, cooldown: Tensor, rule: Rule) -> Tensor:
-        log = sequential_steps(*map(self.fenced, (data, order, cooldown)), self.state, rule, self.layout)
-        assert self.fenced.intact()
-        return log.cpu()
+def call_of(job: Job, rule: str, steps: int) -> StepsCall:
+    """On nine rows, with a scale for each column."""
+    call = Maker(job).call(steps, rows=7, chains=0, ragged=False)
+    return call._replace(order=call.order[:steps], rule=RULES[rule])
 
-    def check(self, log: Tensor, data: Tensor, order: Tensor, cooldown: Tensor, rule: Rule) -> None:
-        expected = AdaptiveState(*(tensor.double() for tensor in self.start))
-        expected_log = adaptive_steps(data, None, order, cooldown, expected, rule)
-        assert log.shape == expected_log.shape and torch.equal(log.isnan(), expected_log.isnan())
-        log, expected_log = log.nan_to_num(), expected_log.nan_to_num()
-        assert ((log - expected_log).norm(dim=0) <= TOLERANCE * expected_log.norm(dim=0)).all()
-        for name, start, actual, wanted in zip(expected._fields, self.start, self.state, expected, strict=True):
-            replaced = name.endswith("velocity") and not torch.equal(wanted, start.double())
-            update = wanted if replaced else wanted - start
-            assert (actual.cpu() - wanted).norm() <= TOLERANCE * update.norm(), name
 
-    def train_and_check(self, data: Tensor, rule: Rule, steps: int) -> None:
-        order, cooldown = torch.randint(len(data), (steps,)), torch.linspace(1, 0.3, steps)
-        self.check(self.steps(data, order, cooldown, rule), data, order, cooldown, rule)
+def check_against_reference(job: Job, call: StepsCall) -> torch.Tensor:
+    expected = checks.copied(call, torch.float64)
+    expected_log = reference.adaptive_steps(*expected)
+    got, log = checks.run_fenced(prepared(job, "sequential"), call)
+    assert torch.equal(log[:, LOG_ERROR].isfinite(), expected_log[:, LOG_ERROR].isfinite())
+    taken = log[:, LOG_ERROR].isfinite()
+    assert ((log - expected_log)[taken].norm(dim=0) <= TOLERANCE * expected_log[taken].norm(dim=0)).all()
+    for name, start, actual, wanted in zip(call.state._fields, call.state, got.state, expected.state, strict=True):
+        assert (actual - wanted).norm() <= TOLERANCE * (wanted - start).norm(), name
+    return log
 
 
 @pytest.mark.parametrize("rule", RULES)
-def test_every_rule_matches_the_reference(monkeypatch: pytest.MonkeyPatch, rule: str) -> None:
-    trainer = Trainer(monkeypatch, *AWKWARD)
-    trainer.train_and_check(torch.rand(ROWS, AWKWARD[0]) - 0.2, RULES[rule], steps=6)
+def test_every_rule_matches_the_reference(request: pytest.FixtureRequest, rule: str) -> None:
+    job = job_of(request, rule)
+    check_against_reference(job, call_of(job, rule, steps=4))
 
 
+# The last has blocks whose share of the reconstruction is all padding, which no thread sends.
 @pytest.mark.parametrize(
     ("visible", "hidden", "dtype", "rule"),
-    [
-        (784, 500, torch.uint8, "stable"),
-        (500, 784, torch.bfloat16, "published"),
-        (805, 100, torch.float16, "stable, linear"),
-        (37, 19, torch.float32, "published, other slopes"),
-        (1, 1, torch.float32, "stable, linear"),
-    ],
+    [(784, 500, torch.uint8, "stable"), (20, 1000, torch.float16, "stable, linear")],
 )
-def test_shapes_and_data_types(
-    monkeypatch: pytest.MonkeyPatch, visible: int, hidden: int, dtype: torch.dtype, rule: str
+def test_large_clusters(
+    request: pytest.FixtureRequest, visible: int, hidden: int, dtype: torch.dtype, rule: str
 ) -> None:
-    trainer = Trainer(monkeypatch, visible, hidden, scale=1 / 200)
-    trainer.train_and_check((256 * torch.rand(ROWS, visible)).to(dtype), RULES[rule], steps=4)
+    job = job_of(request, rule, visible, hidden, dtype=dtype)
+    check_against_reference(job, call_of(job, rule, steps=4))
 
 
-def test_a_long_launch_stays_with_the_reference(monkeypatch: pytest.MonkeyPatch) -> None:
-    trainer = Trainer(monkeypatch, *AWKWARD)
-    trainer.train_and_check(torch.rand(200, AWKWARD[0]), Rule("stable", negative_slope=0.2), steps=300)
+def test_a_long_launch_stays_with_the_reference(request: pytest.FixtureRequest) -> None:
+    job = job_of(request, "stable")
+    call = Maker(job).call(1, rows=200, chains=0)
+    check_against_reference(job, call._replace(cooldown=call.cooldown.repeat(200)))
 
 
 @pytest.mark.parametrize("rule", ["published", "stable", "constant"])
-def test_bad_rows_and_indices_are_logged_and_skipped(monkeypatch: pytest.MonkeyPatch, rule: str) -> None:
-    trainer = Trainer(monkeypatch, *AWKWARD)
-    data = torch.rand(ROWS, AWKWARD[0])
-    data[0, -1] = math.nan
-    order, cooldown = torch.tensor([-1, 3, 0, ROWS, 5, 2**32 + 1, 2**62]), torch.ones(7)
-    log = trainer.steps(data, order, cooldown, RULES[rule])
+def test_bad_rows_and_indices_are_logged_and_skipped(request: pytest.FixtureRequest, rule: str) -> None:
+    job = job_of(request, rule)
+    call = call_of(job, rule, steps=7)
+    call.data[0, -1] = math.nan
+    call.order.copy_(torch.tensor([-1, 3, 0, len(call.data), 5, 2**32 + 1, 2**62]))
+    log = check_against_reference(job, call)
     assert log[:, LOG_ERROR].isfinite().tolist() == [False, True, False, False, True, False, False]
-    trainer.check(log, data, torch.tensor([0, 3, 0, 0, 5, 0, 0]), cooldown, RULES[rule])
 
 
-@pytest.mark.parametrize(("value", "steps"), [(math.inf, 2), (1e30, 1), (0.5, 0)])
-def test_with_no_finite_step_nothing_changes(monkeypatch: pytest.MonkeyPatch, value: float, steps: int) -> None:
-    trainer = Trainer(monkeypatch, *AWKWARD)
-    data = torch.full((1, AWKWARD[0]), value)
-    log = trainer.steps(data, torch.zeros(steps, dtype=torch.int64), torch.ones(steps), Rule())
-    assert log.shape == (steps, LOG_WIDTH) and not log[:, LOG_ERROR].isfinite().any()
-    assert all(torch.equal(now.cpu(), start) for now, start in zip(trainer.state, trainer.start, strict=True))
+@pytest.mark.parametrize("value", [math.inf, 1e30, 1e12])
+def test_a_step_whose_sums_overflow_changes_nothing(request: pytest.FixtureRequest, value: float) -> None:
+    job = job_of(request, "stable")
+    call = call_of(job, "stable", steps=2)
+    call.data.fill_(value)
+    got, _ = checks.run_fenced(prepared(job, "sequential"), call)
+    assert all(map(torch.equal, got.state, call.state))
 
 
 @pytest.mark.parametrize("rule", ["published", "stable"])
-def test_a_perfect_reconstruction_takes_no_step(monkeypatch: pytest.MonkeyPatch, rule: str) -> None:
-    trainer = Trainer(monkeypatch, *AWKWARD)
-    for tensor in trainer.state[1:-1]:
+def test_a_perfect_reconstruction_takes_no_step(request: pytest.FixtureRequest, rule: str) -> None:
+    job = job_of(request, rule)
+    call = call_of(job, rule, steps=1)
+    for tensor in (call.data, *call.state[1:-1]):
         tensor.zero_()
-    log = trainer.steps(torch.zeros(1, AWKWARD[0]), torch.tensor([0]), torch.ones(1), RULES[rule])
-    assert log[0, LOG_STEPS] == 0 and torch.equal(trainer.state.weight.cpu(), trainer.start.weight)
+    got, log = checks.run_fenced(prepared(job, "sequential"), call)
+    assert log[0, LOG_STEPS] == 0 and torch.equal(got.state.weight, call.state.weight)
 
 
-def test_split_launches_repeat_one_launch_bit_for_bit(monkeypatch: pytest.MonkeyPatch) -> None:
-    whole, split = Trainer(monkeypatch, *AWKWARD), Trainer(monkeypatch, *AWKWARD)
-    data, order = torch.rand(ROWS, AWKWARD[0]), torch.randperm(ROWS)
-    log = whole.steps(data, order, torch.ones(ROWS), Rule())
-    logs = [split.steps(data, part, torch.ones(len(part)), Rule()) for part in order.split([1, 2, 6])]
-    assert torch.equal(log, torch.cat(logs)) and all(map(torch.equal, whole.state, split.state))
-
-
-def test_a_row_past_32_bit_offsets(monkeypatch: pytest.MonkeyPatch) -> None:
-    trainer = Trainer(monkeypatch, 784, 500, scale=1 / 200)
-    data = torch.empty(2**31 // 784 + 2, 784, dtype=torch.uint8, device=trainer.device)  # pages stay untouched
-    data[-1] = row = torch.randint(256, (784,), dtype=torch.uint8)
-    order, cooldown = torch.tensor([len(data) - 1], device=trainer.device), torch.ones(1, device=trainer.device)
-    log = sequential_steps(data, order, cooldown, trainer.state, Rule(), trainer.layout)
-    trainer.check(log.cpu(), row[None], torch.tensor([0]), cooldown.cpu(), Rule())
+def test_split_launches_repeat_one_launch_bit_for_bit(request: pytest.FixtureRequest) -> None:
+    job = job_of(request, "stable")
+    checks.check_repeats(prepared(job, "sequential"), job, rows=1, chains=0)

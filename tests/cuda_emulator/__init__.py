@@ -4,9 +4,9 @@ import ctypes
 import subprocess
 import tempfile
 import zlib
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,14 +34,14 @@ _FLAGS = ("--std=c++20", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-U_
 
 
 @cache
-def _built(kernel: loader.Kernel) -> Callable[..., bytes | None]:
+def _built(kernel: loader.Kernel) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         library, header = f"{folder}/kernel.so", Path(__file__).with_name("hardware.h")
         command = ["g++", *kernel.options, *_FLAGS, "-include", str(header), "-x", "c++", "-", "-o", library]
         subprocess.run(command, input=kernel.source + _ENTRY % kernel.name, text=True, check=True)
-        entry = ctypes.CDLL(library).launch
-    entry.restype = ctypes.c_char_p
-    return entry
+        built = ctypes.CDLL(library)
+    built.launch.restype = ctypes.c_char_p
+    return built
 
 
 def submit(
@@ -52,5 +52,15 @@ def submit(
     addresses = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
     sizes = (ctypes.c_int * len(values))(*(value.itemsize for value in values))
     seed = zlib.crc32(b"".join(value.tobytes() for value in values if value.dtype != np.uint64))
-    if failure := _built(kernel)(blocks, shared_bytes, ctypes.c_uint(seed), len(values), addresses, sizes):
+    if failure := _built(kernel).launch(blocks, shared_bytes, ctypes.c_uint(seed), len(values), addresses, sizes):
         raise RuntimeError(failure.decode())
+
+
+class Traffic(NamedTuple):
+    arrivals: int  # of a block at a barrier
+    copied_bytes: int  # from global to shared memory
+    packed_bytes: int  # rounded to 16 bits, which the training kernels do only to write to global memory
+
+
+def last_traffic(kernel: loader.Kernel) -> Traffic:
+    return Traffic(*(ctypes.c_long * len(Traffic._fields)).in_dll(_built(kernel), "traffic"))

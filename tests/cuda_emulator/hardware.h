@@ -13,6 +13,11 @@
 
 using emulator::grid;
 
+// `Traffic` in __init__.py, of the last launch.
+struct Traffic {
+  long arrivals, copied_bytes, packed_bytes;
+} traffic;
+
 template <class To, class From>
 static To same_bits(From from) {
   To to;
@@ -41,6 +46,7 @@ static float half_to_float(unsigned short bits) {
 }
 
 static unsigned pack_halves(float low, float high) {
+  traffic.packed_bytes += 4;
   return same_bits<unsigned short>(_Float16(low)) | unsigned(same_bits<unsigned short>(_Float16(high))) << 16;
 }
 
@@ -51,6 +57,7 @@ static unsigned pack_bfloats(float low, float high) {
     const unsigned bits = float_to_bits(value);
     return isnan(value) ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
   };
+  traffic.packed_bytes += 4;
   return rounded(low) | rounded(high) << 16;
 }
 
@@ -113,14 +120,19 @@ static void peek_four(const unsigned* place, unsigned* words) {
 }
 
 static unsigned take_ticket(unsigned* counter) { return (*counter)++; }
-static void add_arrival(unsigned* counter) { publish(counter, *counter + 1); }
 static unsigned count_arrivals(const unsigned* counter) { return *counter; }
+
+static void add_arrival(unsigned* counter) {
+  ++traffic.arrivals;
+  publish(counter, *counter + 1);
+}
 
 // The target is NaN from the start of a copy until the wait for it.
 static void start_copy(void* to, const void* from) {
   require_alignment(to, 16);
   require_alignment(from, 16);
   memset(to, 0xFF, 16);
+  traffic.copied_bytes += 16;
   grid->fiber->copies.push_back({to, from});
 }
 
@@ -167,6 +179,7 @@ static const char* emulate(void (*kernel)(Parameters...), int blocks, int shared
                            void** arguments, const int* sizes) {
   if (std::vector<int>(sizes, sizes + count) != std::vector<int>{sizeof(Parameters)...}) return "wrong arguments";
   if (CLUSTER_BLOCKS > 1 && blocks != CLUSTER_BLOCKS) return "only a grid of one cluster is emulated";
+  traffic = {};
   return emulator::run(blocks, shared_bytes, seed, [&] {
     [&]<size_t... I>(std::index_sequence<I...>) {
       kernel(*static_cast<Parameters*>(arguments[I])...);

@@ -31,8 +31,9 @@ struct Mailbox {
       if (message >= CHUNK_MESSAGES) return;
       repeat<4>([&](int turn) {
         const int quarter = (turn + thread / 2) & 3;  // staggered, so that neighbouring lanes write to other banks
+        const unsigned bits = contents[held] >> 4 * quarter;
         Pairs pairs;
-        repeat<4>([&](int pair) { pairs.at[pair] = (contents[held] >> (4 * quarter + pair) & 0x10001u) * Operand::ONE; });
+        repeat<4>([&](int pair) { pairs.at[pair] = (bits >> pair & 0x10001u) * Operand::ONE; });
         reinterpret_cast<Pairs*>(tiles)[4 * message + quarter] = pairs;
       });
     });

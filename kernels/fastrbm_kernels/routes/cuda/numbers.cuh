@@ -4,7 +4,7 @@ using u64 = unsigned long long;
 
 constexpr int WARP = 32, WARPS = THREADS / WARP;
 // The side of a tensor core's left operand.
-constexpr int TILE = 16;
+[[maybe_unused]] constexpr int TILE = 16;
 
 DEVICE constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 DEVICE constexpr int larger(int first, int second) { return first > second ? first : second; }

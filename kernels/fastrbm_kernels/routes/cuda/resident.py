@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fastrbm_kernels.routes.cuda import loader
 from fastrbm_kernels.routes.cuda.layouts import ResidentLayout
-from fastrbm_kernels.routes.cuda.loader import ELEMENTS, Kernel
+from fastrbm_kernels.routes.cuda.loader import ELEMENTS, Arguments, Kernel
 from fastrbm_kernels.state import Parameters
 
 
@@ -31,7 +31,7 @@ class ResidentSweeps:
         first_chain: int = 0,
     ) -> Tensor:
         weight, visible_bias, hidden_bias = parameters
-        arguments = (
+        arguments: Arguments = (
             visible,
             hidden,
             visible.shape[0],

@@ -5,7 +5,7 @@ from torch import Tensor
 from fastrbm_kernels.job import Job
 from fastrbm_kernels.routes.cuda import loader
 from fastrbm_kernels.routes.cuda.layouts import SequentialLayout
-from fastrbm_kernels.routes.cuda.loader import ELEMENTS, Kernel
+from fastrbm_kernels.routes.cuda.loader import ELEMENTS, Constants, Kernel
 from fastrbm_kernels.routes.cuda.rules import rule_constants, step_arguments
 from fastrbm_kernels.state import LOG_WIDTH, AdaptiveState, Rule
 
@@ -15,7 +15,7 @@ class SequentialSteps:
 
     def __init__(self, job: Job, layout: SequentialLayout) -> None:
         assert isinstance(job.rule, Rule)
-        constants = (
+        constants: Constants = (
             ("VISIBLE", job.visible),
             ("HIDDEN", job.hidden),
             ("ROWS", layout.rows),

@@ -196,9 +196,10 @@ struct Model {
     VisibleMargin recentring = {};  // the new W times the shift of the hidden mean
     for_each_weight([&](int row, int column) {
       const float direction = gradient.weights[0](row, column);
-      if (PUBLISHED) weight(row, column) -= up.size * direction + down.size * gradient.weights[GRADIENTS - 1](row, column);
-      else weight(row, column) += accelerated(weight_velocity(row, column), rate * direction);
-      recentring.at[row] += weight(row, column) * shift.at[column];
+      float& value = weight(row, column);
+      if (PUBLISHED) value -= up.size * direction + down.size * gradient.weights[GRADIENTS - 1](row, column);
+      else value += accelerated(weight_velocity(row, column), rate * direction);
+      recentring.at[row] += value * shift.at[column];
     });
 
     weight.publish_to(scratch.weight);

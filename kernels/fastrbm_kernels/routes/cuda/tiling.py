@@ -59,6 +59,7 @@ class Tiling(NamedTuple):
     chunk_tiles: int  # tiles of 16 rows that a team takes at a time
     row_tiles: int  # that there is room for
     keeps_inputs: bool  # both layers of a team's only chunk stay in shared memory
+    factor_tiles: int = 1  # tiles of rows whose statistics a shard sums at a time
 
     @property
     def blocks(self) -> int:
@@ -79,25 +80,13 @@ class Tiling(NamedTuple):
         return 4 * TILE * self.span(layer)
 
     @property
-    def held_weight_tiles(self) -> int:
-        return self.visible.tiles * self.hidden.slice_tiles + self.visible.slice_tiles * self.hidden.tiles
-
-    @property
-    def shard_edge_tiles(self) -> int:
-        return self.visible.shard_tiles + self.hidden.shard_tiles
-
-    @property
-    def factor_tiles(self) -> int:
-        """Tiles of rows whose statistics a shard sums at a time: 128 rows, or more if the weights leave the room."""
-        room = max(self.held_weight_tiles // self.shard_edge_tiles, 128 // TILE)
-        return min(self.row_tiles, room, _MOST_FACTOR_TILES)
-
-    @property
     def shared_bytes(self) -> int:
         """`Shared` in tiles.cuh, which asserts this size."""
         widths = self.visible.tiles, self.hidden.tiles
         input_tiles = self.chunk_tiles * (sum(widths) if self.keeps_inputs else max(widths))
-        tiles = max(self.held_weight_tiles, self.factor_tiles * self.shard_edge_tiles) + input_tiles
+        weight_tiles = self.visible.tiles * self.hidden.slice_tiles + self.visible.slice_tiles * self.hidden.tiles
+        factor_tiles = self.factor_tiles * (self.visible.shard_tiles + self.hidden.shard_tiles)
+        tiles = max(weight_tiles, factor_tiles) + input_tiles
         slice_units = TILE * (self.visible.slice_tiles + self.hidden.slice_tiles)
         return TILE_BYTES * tiles + 4 * (WARPS * TILE * TILE + 2 * slice_units + (WARPS + 1) * WARPS)
 
@@ -131,21 +120,24 @@ def _shardings(visible: int, hidden: int) -> Iterator[tuple[Split, Split]]:
         yield split(visible, visible_warps, visible_tiles), split(hidden, WARPS // visible_warps, hidden_tiles)
 
 
-def _sharding_cost(sharding: tuple[Split, Split]) -> tuple[int, int, int]:
-    """A warp's arithmetic, then what a block loads, then the blocks that meet at a barrier."""
+def _sharding_cost(sharding: tuple[Split, Split]) -> tuple[int, int]:
+    """A guess at the time, in tiles that a block loads, and then the blocks that meet at a barrier."""
     visible, hidden = sharding
-    return (
-        visible.warp_tiles * hidden.warp_tiles,
-        visible.shard_tiles + hidden.shard_tiles,
-        visible.shards * hidden.shards,
-    )
+    arithmetic = 4 * visible.warp_tiles * hidden.warp_tiles
+    return visible.shard_tiles + hidden.shard_tiles + arithmetic, visible.shards * hidden.shards
+
+
+def _with_most_factors(tiling: Tiling, card: Card) -> Tiling | None:
+    counts = range(min(tiling.row_tiles, _MOST_FACTOR_TILES), 0, -1)
+    tilings = (tiling._replace(factor_tiles=count) for count in counts)
+    return next((tiling for tiling in tilings if tiling.shared_bytes <= card.shared_memory), None)
 
 
 @lru_cache(maxsize=256)
 def plan_tiling(
     rows: int, visible: int, hidden: int, card: Card, *, chunk_rows: int, keep_inputs: bool = False
 ) -> Tiling | None:
-    """The smallest shards, and the teams that need the fewest turns at the rows. None if the model does not fit.
+    """Small shards, and the teams that need the fewest turns at the rows. None if the model does not fit.
 
     A block has a multiprocessor to itself, so that all run at once.
     """
@@ -169,8 +161,8 @@ def plan_tiling(
                 row_tiles=chunks * chunk_rows // TILE,
                 keeps_inputs=keeps_inputs,
             )
-            if tiling.shared_bytes <= card.shared_memory:
-                return tiling
+            if fitted := _with_most_factors(tiling, card):
+                return fitted
     return None
 
 

@@ -39,13 +39,14 @@ DEVICE void gather(Scratch& scratch, const Batches& batches, int update) {
 // Whatever is NaN, infinite or too large for fp16 in a row makes its sums so, and is noticed here.
 DEVICE void infer_batch(Scratch& scratch, int update, int rows) {
   const auto prepare = [](Patch) { return Nothing{}; };
-  Up::multiply(rows, Up::copied_from(scratch.batches[update % 2]), prepare, [&](Patch patch, const Four& sums, Nothing) {
+  const auto supply = Up::copied_from(scratch.batches[update % 2]);
+  Up::multiply(rows, supply, prepare, [&](Patch patch, const Four& sums, Nothing) {
     Four probabilities;
     bool finite = true;
     repeat<4>([&](int place) {
       const float logit = sums.at[place] + Up::bias(patch, place);
       probabilities.at[place] = Up::is_inside(patch, place, rows) ? probability(LOGIT_TO_LOG_ODDS * logit) : 0;
-      finite &= isfinite(sums.at[place]) && logit == logit;
+      finite &= isfinite(sums.at[place]) && !isnan(logit);
     });
     scratch.batch_probabilities.store(patch, probabilities);
     if (!finite) scratch.spoiled.send(0, update + 1);
@@ -58,11 +59,13 @@ struct Chains {
   Stream stream;
   unsigned tag = 1;  // of the layer that was sent last
 
+  static DEVICE int offset(Patch patch, int place) { return patch.row(place) * HIDDEN + patch.column(place); }
+
   DEVICE void send_stored(Mailbox<Hidden>& mailbox, const UInt8::Stored* stored) const {
     Up::for_each_patch(count, [&](Patch patch) {
       Four states;
       repeat<4>([&](int place) {
-        states.at[place] = Up::is_inside(patch, place, count) && stored[patch.row(place) * HIDDEN + patch.column(place)];
+        states.at[place] = Up::is_inside(patch, place, count) && stored[offset(patch, place)];
       });
       mailbox.send(patch, states, tag);
     });
@@ -70,7 +73,7 @@ struct Chains {
 
   DEVICE void store(Patch patch, const Four& states, UInt8::Stored* stored) const {
     repeat<4>([&](int place) {
-      if (Up::is_inside(patch, place, count)) stored[patch.row(place) * HIDDEN + patch.column(place)] = states.at[place];
+      if (Up::is_inside(patch, place, count)) stored[offset(patch, place)] = states.at[place];
     });
   }
 
