@@ -96,11 +96,21 @@ def test_the_l1_prior_leaves_exact_zeros(request: pytest.FixtureRequest) -> None
 
 
 @pytest.mark.parametrize(
-    ("kind", "value"),
-    [("steps", math.nan), ("steps", 1e30), ("steps", 1e12), ("updates", -math.inf), ("updates", 70_000)],
+    ("kind", "rule", "value"),
+    [
+        ("steps", Rule(), math.nan),
+        ("steps", Rule(), 1e30),
+        ("steps", Rule(), 1e12),  # the error is finite, but the gradient's length is not
+        ("steps", Rule("constant"), 1e12),
+        ("steps", Rule("published"), 1e12),
+        ("updates", UpdateRule(), -math.inf),
+        ("updates", UpdateRule(), 70_000),
+    ],
 )
-def test_a_batch_that_overflows_changes_no_parameter(request: pytest.FixtureRequest, kind: str, value: float) -> None:
-    job, operation = two_teams(request, kind)
+def test_a_batch_that_overflows_changes_no_parameter(
+    request: pytest.FixtureRequest, kind: str, rule: Rule | UpdateRule, value: float
+) -> None:
+    job, operation = two_teams(request, kind, rule=rule)
     call = Maker(job).call(1, rows=20, chains=min(job.chains, 20))
     call.data[call.order[-1], -1] = value
     got, _ = checks.run_fenced(operation, call)

@@ -93,9 +93,9 @@ def submit(kernel: Kernel, blocks: int, shared_bytes: int, arguments: tuple[np.g
 
 
 def packed(value: Tensor | int | float) -> np.generic:
-    if isinstance(value, int):
-        return np.int64(value)
-    return np.float32(value) if isinstance(value, float) else np.uint64(value.data_ptr())
+    if isinstance(value, Tensor):
+        return np.uint64(value.data_ptr())
+    return np.float32(value) if isinstance(value, float) else np.int64(value)
 
 
 def launch(kernel: Kernel, blocks: int, shared_bytes: int, arguments: Arguments) -> None:

@@ -9,6 +9,7 @@ struct Slopes {
 
 struct Step {
   float size, numerator, denominator;
+  DEVICE bool is_finite() const { return isfinite(size) && isfinite(numerator) && isfinite(denominator); }
 };
 
 DEVICE float ratio(float numerator, float denominator) { return denominator > 0 ? numerator / denominator : 0; }
@@ -28,9 +29,7 @@ DEVICE Step joint_step(float numerator, float denominator, float squared_length,
 }
 
 // The sums of a step can overflow where those of its error do not.
-DEVICE bool can_apply(float error, Step up, Step down) {
-  return isfinite(error) && isfinite(up.size) && isfinite(down.size);
-}
+DEVICE bool can_apply(float error, Step up, Step down) { return isfinite(error) && up.is_finite() && down.is_finite(); }
 
 DEVICE void write_log(float* row, float error, Step up, Step down) {
   row[LOG_ERROR] = error;
