@@ -139,13 +139,15 @@ def error_pass(work: Workspace, team: Team, S: tl.constexpr, F: tl.constexpr, DO
             team.member * S.tile_units, side.targets.width, team.members * S.tile_units, disable_licm=True
         ):
             sums = _sums(side, factors, row, col, S, DOWN)
-            targets = load_tile(side.targets, row, col, S.tile_rows, S.tile_units).to(tl.float32)
-            if F.published:
+            if F.published:  # each rule loads its targets where that keeps the fewest tiles in registers
+                targets = load_tile(side.targets, row, col, S.tile_rows, S.tile_units).to(tl.float32)
                 q = _slope(targets, side)
                 store_tile(side.residual, row, col, trimmed(q * (q * sums - targets), rows, UNITS, row, col))
             outputs = _activate(sums, side, UNITS, row, col)
             if DOWN or not F.updates:
                 store_tile(side.outputs, row, col, outputs)
+            if not F.published:
+                targets = load_tile(side.targets, row, col, S.tile_rows, S.tile_units).to(tl.float32)
             delta = outputs - targets
             if LOGGED:
                 error += tl.sum(delta * delta)

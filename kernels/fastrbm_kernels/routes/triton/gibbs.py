@@ -60,7 +60,7 @@ def _log_weight_parts(scratch: tl.tensor, at: Offsets, members: int, chains: int
 
 @triton.jit
 def _clear(parts: Matrix) -> None:
-    length = parts.height.to(tl.int64) * parts.width
+    length = tl.cast(parts.height, tl.int64) * parts.width
     for start in range(tl.program_id(0).to(tl.int64) * RUN, length, tl.num_programs(0) * RUN):
         store_run(parts.start, length, start, tl.zeros((RUN,), tl.float64))
 

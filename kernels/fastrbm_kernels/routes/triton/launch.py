@@ -120,8 +120,9 @@ class Launcher:
 
     def patience(self, rows: int, products: int) -> int:
         """The polls to allow where a program may have to wait for this many products over this many rows."""
-        # A poll takes longer than 2**18 multiply-adds do, and 2**8 polls longer than the least product.
-        return LEAST_PATIENCE + products * (2**8 + (rows * self.shape.visible * self.shape.hidden >> 18))
+        # A card does 2**18 multiply-adds well within one poll, but few rows or units leave most of it idle.
+        multiply_adds = max(rows, 1024) * self.shape.visible * self.shape.hidden
+        return LEAST_PATIENCE + products * (2**8 + (multiply_adds >> 18))
 
     def run(self, call: Call, patience: int, first_tick: int, end_tick: int) -> None:
         """Runs a range of ticks, in one launch if the driver allows it."""

@@ -36,7 +36,7 @@ _TENSOR_CORE_TILES = {
 }
 _FP32_TILES = {
     "small": Tiles(rows=32, units=32, depth=16, weight_rows=32, weight_cols=32, weight_depth=16, warps=4, stages=3),
-    "medium": Tiles(rows=64, units=64, depth=16, weight_rows=64, weight_cols=64, weight_depth=16, warps=8, stages=3),
+    "medium": Tiles(rows=64, units=64, depth=16, weight_rows=64, weight_cols=64, weight_depth=16, warps=8, stages=2),
 }
 
 
@@ -60,22 +60,19 @@ def _card(job: Job) -> Card:
     return job.card
 
 
-def _within_registers(tiles: Tiles, job: Job) -> Tiles:
-    """Halves the widest tiles where they would spill."""
-    # Other cards hold the operands of a product in registers too.
-    operands_in_registers = _card(job).capability not in range(90, 120)
+def _within_registers(tiles: Tiles, job: Job, variant: str) -> Tiles:
+    """Halves the widest tiles where they would spill. Only sm_90 with TMA has room, and not for a long epilogue."""
     published = isinstance(job.rule, Rule) and job.rule.name == "published"
-    if operands_in_registers or published or (job.tempered and job.clamped):
-        tiles = replace(tiles, units=min(tiles.units, 64))
-    if operands_in_registers or job.operation == UPDATES:
-        tiles = replace(tiles, weight_cols=min(tiles.weight_cols, 64))
-    return tiles
+    long_epilogue = published or job.operation == UPDATES or (job.tempered and job.clamped)
+    if _card(job).capability == 90 and variant.endswith(_TMA_SUFFIX) and not long_epilogue:
+        return tiles
+    return replace(tiles, units=min(tiles.units, 64), weight_cols=min(tiles.weight_cols, 64))
 
 
 def _tiles(job: Job, variant: str) -> Tiles:
     """With no more pipeline stages than the card's shared memory holds."""
     tiles = (_FP32_TILES if job.highest else _TENSOR_CORE_TILES)[variant.removesuffix(_TMA_SUFFIX)]
-    tiles = _within_registers(tiles, job)
+    tiles = _within_registers(tiles, job, variant)
     pass_values = (tiles.rows + tiles.units) * tiles.depth
     gradient_values = (tiles.weight_rows + tiles.weight_cols) * tiles.weight_depth
     stage_bytes = (4 if job.highest else 2) * max(pass_values, gradient_values)

@@ -13,6 +13,7 @@ from fastrbm_kernels.routes.triton.schedule import INTERPRETED, MOST_PROGRAMS
 # Element-wise work goes in strips of rows, and vectors in runs.
 STRIP_ROWS = tl.constexpr(8)
 RUN = tl.constexpr(256)
+_WARP = tl.constexpr(32)
 
 
 class Matrix(NamedTuple):
@@ -147,7 +148,8 @@ def store_share(slots: tl.tensor, share: tl.tensor) -> None:
 
 @triton.jit
 def sum_of_shares(slots: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.load(slots + tl.arange(0, MOST_PROGRAMS)))
+    """Every warp adds them all, which takes no barrier."""
+    return tl.sum(column_sums(Matrix(slots, MOST_PROGRAMS // _WARP, _WARP), 0, _WARP))
 
 
 @triton.jit
