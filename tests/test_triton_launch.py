@@ -95,6 +95,16 @@ def test_a_rank_without_work_takes_the_step_of_the_others(name, rows, chains):
     assert not torch.equal(idle.state.weight, small_call(job).state.weight)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ["steps", "updates"])
+def test_tma_takes_ranks_with_no_rows(name):
+    job = JOBS[name]._replace(distributed=True, highest=False)
+    call = Maker(job).call(steps=1, rows=0, chains=0)
+    start = copied(call.state)
+    prepared(job, "one", "large-tma")(*call)
+    assert_same_bits(call.state[:6], start[:6])
+
+
 @pytest.mark.parametrize("name", ["steps", "updates"])
 def test_a_rank_may_have_more_rows_than_its_job(name):
     job = JOBS[name]._replace(distributed=True)
