@@ -104,7 +104,10 @@ def bench_sweeps(
     sweeps, start = 200 if device.type == "cuda" else 20, rows[: len(rows) // 10].to(device)
     kind = name.split()[0] if name[0].isupper() else "tensor"
     visible, hidden = (_as(kind, t.clone(), device, tmp_path) for t in (start, start.new_zeros(len(start), HIDDEN)))
-    model, rng = [_as(kind, p.clone(), device, tmp_path) for p in trained._parameters()], ops.random_state(0, device)
+    model, rng = (
+        [_as(kind, p.clone(), device, tmp_path) for p in trained._placed().parameters],
+        ops.random_state(0, device),
+    )
     module = nn.BernoulliRBM.from_estimator(trained, len(start), sweeps)
     call = {
         "nn module": module.advance,

@@ -13,7 +13,7 @@ import typing_extensions
 
 from benchmarks import record
 from benchmarks.problems import Shape
-from fastrbm.devices import resolve_device
+from fastrbm.runtime.devices import resolve_device
 
 if not hasattr(typing, "override"):  # rbms expects Python 3.12
     typing.override = typing_extensions.override  # type: ignore[attr-defined]

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from fastrbm.environment import machine
+from fastrbm.cli.environment import machine
 
 RESULTS = Path(__file__).parent / "results"
 

@@ -5,30 +5,30 @@ from importlib import import_module
 __version__ = "0.1.0"
 
 _HOMES = {
-    "BernoulliRBM": "bernoulli_rbm",
-    "DeepBeliefNetwork": "stack",
-    "ReluLayer": "relu_layer",
-    "ReluRBM": "relu_rbm",
+    "BernoulliRBM": "estimators.bernoulli_rbm",
+    "DeepBeliefNetwork": "estimators.stack",
+    "ReluLayer": "estimators.relu_layer",
+    "ReluRBM": "estimators.relu_rbm",
     "TrainingWarning": "errors",
-    "load": "storage",
+    "load": "estimators.loading",
 }
 __all__ = ["BernoulliRBM", "DeepBeliefNetwork", "ReluLayer", "ReluRBM", "TrainingWarning", "load"]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from fastrbm.bernoulli_rbm import BernoulliRBM
     from fastrbm.errors import TrainingWarning
-    from fastrbm.relu_layer import ReluLayer
-    from fastrbm.relu_rbm import ReluRBM
-    from fastrbm.stack import DeepBeliefNetwork
-    from fastrbm.storage import load
+    from fastrbm.estimators.bernoulli_rbm import BernoulliRBM
+    from fastrbm.estimators.loading import load
+    from fastrbm.estimators.relu_layer import ReluLayer
+    from fastrbm.estimators.relu_rbm import ReluRBM
+    from fastrbm.estimators.stack import DeepBeliefNetwork
 
 
 def __getattr__(name: str) -> object:
     """Imports on first use, so that `fastrbm --help` does not wait for PyTorch."""
     if name in _HOMES:
         return getattr(import_module(f"fastrbm.{_HOMES[name]}"), name)
-    if name in ("ops", "nn", "interop", "plots"):
+    if name in ("errors", "files", "interop", "nn", "ops", "plots"):
         return import_module(f"fastrbm.{name}")
     raise AttributeError(f"module 'fastrbm' has no attribute {name!r}")
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Collection
 from numbers import Integral, Real
 
+from fastrbm_kernels.errors import RouteWarning as RouteWarning
+
 
 class TrainingWarning(UserWarning):
     """A fit finished, but the model or the data need a look."""

@@ -5,17 +5,36 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from fastrbm import bernoulli_rbm, ops
+from fastrbm import ops
 from fastrbm.errors import check_count
-from fastrbm.likelihood import free_energy
+from fastrbm.estimators import bernoulli_rbm
+from fastrbm.inference.likelihood import free_energy
+from fastrbm.inference.sampling import starting_points
 from fastrbm_kernels.state import Parameters
+from fastrbm_kernels.units import BERNOULLI
+
+__all__ = ["BernoulliRBM"]
 
 
 class BernoulliRBM(nn.Module):
-    """Ordinary parameters, with persistent chains that run on fastrbm's kernels.
+    """A Bernoulli RBM with ordinary parameters, and persistent chains that run on fastrbm's kernels.
 
     The chains and their random state are buffers, so they move with `.to()` and are part of `state_dict()`.
-    `seed` defaults to a draw from PyTorch's generator.
+
+    Args:
+        n_visible, n_hidden: The units in each layer.
+        n_chains: Persistent chains.
+        gibbs_steps: Their sweeps for each `loss`.
+        seed: Of the weights and the chains; by default a draw from PyTorch's generator.
+
+    Attributes:
+        weight, visible_bias, hidden_bias: (n_visible, n_hidden), (n_visible,) and (n_hidden,).
+
+    Example:
+        >>> rbm = fastrbm.nn.BernoulliRBM(8, 4)
+        >>> optimiser = torch.optim.Adam(rbm.parameters())
+        >>> rbm.loss(torch.eye(8)).backward()
+        >>> optimiser.step()
     """
 
     chains: Tensor
@@ -46,31 +65,72 @@ class BernoulliRBM(nn.Module):
 
     @classmethod
     def from_estimator(cls, estimator: bernoulli_rbm.BernoulliRBM, n_chains: int = 128, gibbs_steps: int = 1) -> Self:
-        parameters = estimator._parameters()
+        """A module with a copy of an estimator's parameters, and chains that start near its distribution.
+
+        Args:
+            estimator: A fitted `fastrbm.BernoulliRBM`.
+            n_chains, gibbs_steps: As for the constructor.
+
+        Example:
+            >>> estimator = fastrbm.BernoulliRBM(4, n_iter=2).fit(np.eye(8))
+            >>> fastrbm.nn.BernoulliRBM.from_estimator(estimator)
+            BernoulliRBM(8, 4, n_chains=128, gibbs_steps=1)
+        """
+        model = estimator._model()
+        parameters = model.parameters
         module = cls(len(parameters.visible_bias), len(parameters.hidden_bias), n_chains, gibbs_steps)
-        chains = estimator._starting_points(n_chains, int(module.rng[0]))
+        chains = starting_points(model, n_chains, int(module.rng[0]))
         module.load_state_dict({**parameters._asdict(), "chains": chains}, strict=False)
         return module.to(estimator._handover_device())
 
     def to_estimator(self) -> bernoulli_rbm.BernoulliRBM:
-        """A copy with the estimator's likelihood, sampling and saving."""
+        """A copy with the estimator's likelihood, sampling and saving.
+
+        Example:
+            >>> fastrbm.nn.BernoulliRBM(8, 4).to_estimator().sample(3).shape
+            (3, 8)
+        """
         return bernoulli_rbm.BernoulliRBM.from_parameters(*self._model(), device=str(self.weight.device))
 
     def _model(self) -> Parameters:
         return Parameters(self.weight, self.visible_bias, self.hidden_bias)
 
     def forward(self, visible: Tensor) -> Tensor:
-        """The hidden units' probabilities."""
-        return nn.functional.linear(visible.to(self.weight.dtype), self.weight.T, self.hidden_bias).sigmoid()
+        """The hidden units' probabilities, (..., n_hidden).
+
+        Args:
+            visible: (..., n_visible).
+
+        Example:
+            >>> fastrbm.nn.BernoulliRBM(8, 4)(torch.eye(8)).shape
+            torch.Size([8, 4])
+        """
+        return BERNOULLI.mean(nn.functional.linear(visible.to(self.weight.dtype), self.weight.T, self.hidden_bias))
 
     def free_energy(self, visible: Tensor) -> Tensor:
-        """Differentiable, one value a row, and in fp32 or better even under autocast."""
+        """Differentiable, one value a row, and in fp32 or better even under autocast.
+
+        Args:
+            visible: (rows, n_visible).
+
+        Example:
+            >>> fastrbm.nn.BernoulliRBM(8, 4).free_energy(torch.eye(8)).shape
+            torch.Size([8])
+        """
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
         with torch.autocast(visible.device.type, enabled=False):
-            return free_energy(visible.to(dtype), Parameters(*(parameter.to(dtype) for parameter in self._model())))
+            return free_energy(visible.to(dtype), self._model())
 
     def advance(self, gibbs_steps: int | None = None) -> Tensor:
-        """Moves the chains on, and returns a copy of their visible states."""
+        """Moves the chains on, and returns a copy of their visible states, (n_chains, n_visible).
+
+        Args:
+            gibbs_steps: Sweeps; by default the module's own.
+
+        Example:
+            >>> fastrbm.nn.BernoulliRBM(8, 4, n_chains=5).advance(100).shape
+            torch.Size([5, 8])
+        """
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
         model = [parameter.detach().to(dtype) for parameter in self._model()]
         ops.gibbs_sweeps(
@@ -79,9 +139,16 @@ class BernoulliRBM(nn.Module):
         return self.chains.to(dtype)
 
     def loss(self, visible: Tensor) -> Tensor:
-        """Its gradient is PCD's estimate of the negative log-likelihood's; its value is not a likelihood.
+        """A scalar whose gradient is PCD's estimate of the negative log-likelihood's. Its value is not a likelihood.
 
         The chains advance only in training mode.
+
+        Args:
+            visible: (rows, n_visible): a batch of data in [0, 1].
+
+        Example:
+            >>> fastrbm.nn.BernoulliRBM(8, 4).loss(torch.eye(8)).requires_grad
+            True
         """
         chains = self.advance() if self.training else self.chains
         return self.free_energy(visible).mean() - self.free_energy(chains).mean()

@@ -16,6 +16,8 @@ try:
 except ImportError as error:
     raise ImportError("Pictures need matplotlib: pip install matplotlib, or install fastrbm's plot extra.") from error
 
+__all__ = ["curves", "filters", "reconstructions", "samples"]
+
 Shape = tuple[int, ...] | None
 _ACROSS = 12
 _CURVES = {
@@ -63,7 +65,18 @@ def _show(axes: Any, rows: np.ndarray, shape: Shape, title: str, colours: str, l
 
 
 def filters(model: Any, image_shape: Shape = None, count: int = 36, figure: Any = None) -> Any:
-    """The strongest hidden units' weights, each on its own scale; red is positive. A stack shows its first layer."""
+    """The strongest hidden units' weights, each on its own scale; red is positive. A stack shows its first layer.
+
+    Args:
+        model: A fitted estimator.
+        image_shape: (height, width), with three channels first or last if in colour. A square one is guessed.
+        count: How many units.
+        figure: A matplotlib figure or subfigure to draw in; by default a new one.
+
+    Example:
+        >>> model = fastrbm.BernoulliRBM(4, n_iter=2).fit(np.eye(16))
+        >>> fastrbm.plots.filters(model).savefig("filters.png")
+    """
     weights, figure = _layers(model)[0].components_, _canvas(figure, 2.7)
     strongest = weights[np.argsort(-np.linalg.norm(weights, axis=1))[:count]]
     scaled = strongest / np.abs(strongest).max(1, keepdims=True).clip(1e-30)
@@ -72,7 +85,18 @@ def filters(model: Any, image_shape: Shape = None, count: int = 36, figure: Any 
 
 
 def reconstructions(model: Any, X: Any, image_shape: Shape = None, figure: Any = None) -> Any:
-    """The first rows of X, above what the model makes of them."""
+    """The first rows of X, above what the model makes of them.
+
+    Args:
+        model: A fitted estimator.
+        X: (rows, features).
+        image_shape: (height, width), with three channels first or last if in colour. A square one is guessed.
+        figure: A matplotlib figure or subfigure to draw in; by default a new one.
+
+    Example:
+        >>> model = fastrbm.BernoulliRBM(4, n_iter=2).fit(np.eye(16))
+        >>> fastrbm.plots.reconstructions(model, np.eye(16)).savefig("reconstructions.png")
+    """
     source, figure = open_source(X), _canvas(figure, 2.7)
     rows = source.read(slice(0, _ACROSS)).to("cpu", torch.float32).numpy()
     made = np.asarray(model.inverse_transform(np.asarray(model.transform(rows))))
@@ -82,13 +106,34 @@ def reconstructions(model: Any, X: Any, image_shape: Shape = None, figure: Any =
 
 
 def samples(model: Any, image_shape: Shape = None, count: int = 36, figure: Any = None) -> Any:
+    """Draws from a Bernoulli model, the same ones each time.
+
+    Args:
+        model: A fitted estimator.
+        image_shape: (height, width), with three channels first or last if in colour. A square one is guessed.
+        count: How many.
+        figure: A matplotlib figure or subfigure to draw in; by default a new one.
+
+    Example:
+        >>> model = fastrbm.BernoulliRBM(4, n_iter=2).fit(np.eye(16))
+        >>> fastrbm.plots.samples(model).savefig("samples.png")
+    """
     figure = _canvas(figure, 2.7)
     _show(figure.subplots(), model.sample(count, random_state=0), image_shape, "Samples", "gray_r", 0, 1)
     return figure
 
 
 def curves(model: Any, figure: Any = None) -> Any:
-    """Error, step size, pseudo-likelihood and validation score by epoch, as far as the model has them."""
+    """Error, step size, pseudo-likelihood and validation score by epoch, as far as the model has them.
+
+    Args:
+        model: A fitted estimator.
+        figure: A matplotlib figure or subfigure to draw in; by default a new one.
+
+    Example:
+        >>> model = fastrbm.BernoulliRBM(4, n_iter=2).fit(np.eye(16))
+        >>> fastrbm.plots.curves(model).savefig("curves.png")
+    """
     histories, figure = [layer.history_ for layer in _layers(model)], _canvas(figure, 2.7)
     panels = {title: names for title, names in _CURVES.items() if any(names[0] in history for history in histories)}
     if not panels:

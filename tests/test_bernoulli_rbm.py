@@ -8,8 +8,9 @@ from route_spy import spy_on_routes
 from sklearn.datasets import load_digits
 
 from fastrbm import BernoulliRBM, TrainingWarning, interop, ops
-from fastrbm.likelihood import bits_of, free_energy
-from fastrbm.training.averaging import POWER, stretches
+from fastrbm.inference.enumeration import bits_of
+from fastrbm.inference.likelihood import free_energy
+from fastrbm.learners.averaging import POWER, stretches
 from fastrbm_kernels.reference import weighted
 from fastrbm_kernels.reference.random import philox_uniforms
 
@@ -63,7 +64,7 @@ def test_l1_on_exact_gradients_ends_at_a_stationary_point(centered):
     state.weight.mul_(5)
     for _ in range(4000):
         chances, hidden = (
-            (-free_energy(states, state[:3])).softmax(0),
+            (-free_energy(states, ops.Parameters(*state[:3]))).softmax(0),
             (states @ state.weight + state.hidden_bias).sigmoid(),
         )
         exact = (states.T @ (chances[:, None] * hidden), chances @ states, chances @ hidden)
@@ -81,19 +82,31 @@ def test_l1_on_exact_gradients_ends_at_a_stationary_point(centered):
     assert torch.cat(of_biases).abs().max() < 1e-4
 
 
+@pytest.fixture(scope="module")
+def plain_fit(split):
+    return BernoulliRBM(10, n_iter=50, random_state=0).fit(split[0])
+
+
 @pytest.mark.parametrize(
-    "settings",
+    "setting",
     [
-        {"beta": 0.5, "l2": 1e-4},
-        {"beta": lambda done: 1 - 0.9 * done, "learning_rate": lambda done: 0.3 * (1 - done) ** 0.5},
-        {"n_chains": 7, "batch_size": 50, "centered": False, "chain_statistic": "sample"},
-        {"n_temperatures": 4, "gibbs_steps": 1},
+        {"beta": 0.5},
+        {"beta": lambda done: 1 - 0.9 * done},
+        {"l2": 1e-4},
+        {"learning_rate": lambda done: 0.3 * (1 - done) ** 0.5},
+        {"n_chains": 77},
+        {"batch_size": 50},
+        {"centered": False},
+        {"chain_statistic": "sample"},
+        {"n_temperatures": 4},
+        {"gibbs_steps": 3},
     ],
+    ids=lambda setting: next(iter(setting)),
 )
-def test_every_way_of_training_learns(split, settings):
-    assert (
-        BernoulliRBM(10, n_iter=50, random_state=0, **settings).fit(split[0]).score(split[1]) > -22.5
-    )  # no weights: -25
+def test_each_setting_changes_the_fit_and_still_learns(split, plain_fit, setting):
+    model = BernoulliRBM(10, n_iter=50, random_state=0, **setting).fit(split[0])
+    assert np.abs(model.components_ - plain_fit.components_).max() > 0.01
+    assert model.score(split[1]) > plain_fit.score(split[1]) - 0.7 > -20.5  # with no weights: -25
 
 
 def test_the_rate_follows_its_schedule_and_l1_gives_exact_zeros(split):

@@ -8,8 +8,7 @@ from route_support import CPU, SMALL_CARD, Place
 
 from benchmarks import record as results
 from benchmarks import report
-from fastrbm import environment, survey
-from fastrbm.cli import main
+from fastrbm.cli import environment, main, survey
 from fastrbm_kernels import select
 from fastrbm_kernels.baseline.entries import eager
 from fastrbm_kernels.routes import CpuRoute, ReferenceRoute

@@ -32,7 +32,7 @@ def table(tmp_path, digits):
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, fastrbm.cli; fastrbm.cli._parser().format_help(); print(*sys.modules)"
+    code = "import sys, fastrbm.cli; fastrbm.cli.build_parser().format_help(); print(*sys.modules)"
     assert not {"torch", "numpy", "sklearn"} & set(
         subprocess.check_output([sys.executable, "-c", code], text=True).split()
     )

@@ -8,8 +8,9 @@ from route_spy import spy_on_routes
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
-from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluLayer, ReluRBM, storage
+from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluLayer, ReluRBM
 from fastrbm.errors import DivergenceError
+from fastrbm.storage import format1
 from fastrbm.training import loop
 from fastrbm_kernels import select
 from fastrbm_kernels.job import STEPS, SWEEPS
@@ -48,7 +49,7 @@ def fail_in_launch(monkeypatch, number=1):
 
 def contents(model):
     tensors = {}
-    description = repr(storage.describe(model, tensors))
+    description = repr(format1.describe(model._saved(), tensors))
     return description, {name: tensor.cpu().numpy().copy() for name, tensor in tensors.items()}
 
 

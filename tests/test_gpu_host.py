@@ -15,6 +15,7 @@ from sklearn.base import clone
 
 from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluLayer, ReluRBM, interop, load, nn
 from fastrbm.data import feed, shuffle
+from fastrbm.runtime.trees import tensors_in
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::fastrbm.TrainingWarning")]
 two_cards = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -36,7 +37,7 @@ def outputs(model, data=DATA):
 
 
 def devices(model):
-    return {str(tensor.device) for layer in getattr(model, "layers_", [model]) for tensor in layer._tensors.values()}
+    return {str(tensor.device) for layer in getattr(model, "layers_", [model]) for tensor in tensors_in(layer._learner)}
 
 
 def on_card(index=0):

@@ -9,6 +9,7 @@ from scipy.stats import chisquare
 
 from fastrbm import BernoulliRBM
 from fastrbm.errors import LikelihoodWarning
+from fastrbm.inference.sampling import Sampler
 
 
 def states(units):
@@ -120,7 +121,7 @@ def test_tempering_crosses_between_modes_that_trap_plain_chains():
     share = np.exp(model.log_likelihood(states(8)))[states(8).sum(1) > 4].sum()
     stuck = np.zeros((1000, 8), bool)
     assert model.gibbs(stuck, 200).mean() < 0.05
-    sampler = model._sampler(0)
+    sampler = Sampler(model._model(), seed=0)
     fair_coins = sampler.parameters.weight.new_zeros(8)
     ends = sampler.tempered(fair_coins.new_zeros(1000, 8), fair_coins, 300, 8)
     assert float((ends.sum(1) > 4).float().mean()) == pytest.approx(share, abs=0.06)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from fastrbm import ReluRBM, arrays, ops
+from fastrbm import ReluRBM, ops
+from fastrbm.runtime import arrays
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

@@ -9,8 +9,9 @@ import torch
 from route_spy import spy_on_routes
 from sklearn.base import clone
 
-from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluLayer, ReluRBM, load, sweeps
+from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluLayer, ReluRBM, load
 from fastrbm.data import feed, shuffle
+from fastrbm.inference import sweeps
 from fastrbm.training import loop
 from fastrbm_kernels import select
 from fastrbm_kernels.job import SWEEPS, UPDATES
@@ -148,10 +149,10 @@ def test_what_no_route_can_take_is_refused_before_any_launch(wide, monkeypatch):
         BernoulliRBM.from_parameters(np.ones((24, 2)), np.ones(24), [0, 0]).set_params(precision="low").gibbs(BITS)
     damaged = ReluRBM(6, **SHORT).fit(DATA)
     requests.clear()
-    damaged._tensors["weight_velocity"] = damaged._tensors["weight_velocity"][:3]
+    damaged._learner.state = damaged._learner.state._replace(weight_velocity=torch.zeros(3, 6))
     with pytest.raises(ValueError, match="weight_velocity has shape"):
         damaged.partial_fit(DATA)
-    monkeypatch.setattr("fastrbm.training.trainable.MOST_ROWS", 10)
+    monkeypatch.setattr("fastrbm.estimators.inputs.MOST_ROWS", 10)
     with pytest.raises(ValueError, match="batch_size can be at most 10"):
         ReluRBM(6, **SHORT).fit(DATA)
     monkeypatch.setattr(sweeps, "MOST_ROWS", 100)

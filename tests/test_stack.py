@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
 import torch
+from scipy.special import expit
+from scipy.stats import chisquare
 from sklearn.datasets import load_digits
 from torch.utils.data import TensorDataset
 
 from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluRBM
 from fastrbm.data import feed, shuffle
+from fastrbm.inference.enumeration import bits_of
 
 STACKS = {
     "relu": [32, 12],
@@ -64,9 +67,26 @@ def test_fine_tuning_a_classifier_from_names_or_a_dataset(stack, digits):
         stack.fine_tune_classifier(digits)
 
 
-def test_only_a_bernoulli_stack_has_samples(stack, binary_digits):
-    model = DeepBeliefNetwork([BernoulliRBM(24), BernoulliRBM(10)], n_iter=40, random_state=0).fit(binary_digits)
-    assert np.abs(model.sample(2000).mean(0) - binary_digits.mean(0)).max() < 0.12
+def test_a_bernoulli_stacks_samples_follow_its_exact_distribution():
+    random = np.random.default_rng(0)
+    rows = np.eye(3).repeat(2, 1)[random.integers(3, size=600)] != (random.random((600, 6)) < 0.1)
+    layers = [BernoulliRBM(4, learning_rate=0.3), BernoulliRBM(3, learning_rate=0.3)]
+    model = DeepBeliefNetwork(layers, n_iter=60, batch_size=20, random_state=0).fit(rows)
+    lower, top = model.layers_
+    visible, middle = (bits_of(torch.arange(2**count), count).double().numpy() for count in (6, 4))
+    on = expit(middle @ lower.components_ + lower.intercept_visible_)
+    given_middle = np.exp(np.log(on) @ visible.T + np.log1p(-on) @ (1 - visible).T)
+
+    counts = (model.sample(20_000, random_state=0)[:, None] == visible).all(2).sum(0)
+
+    def p_value(chances):
+        return chisquare(counts, 20_000 * chances / chances.sum()).pvalue
+
+    assert p_value(np.exp(top.log_likelihood(middle).astype(float)) @ given_middle) > 1e-3
+    assert p_value(given_middle.sum(0)) < 1e-9, "the test cannot tell whether the top layer is used"
+
+
+def test_a_stack_with_relu_layers_has_no_samples(stack):
     with pytest.raises(ValueError, match="deterministic"):
         stack.sample()
 

@@ -14,7 +14,8 @@ import torch
 from torch import nn
 
 from benchmarks.studies.study import Study
-from fastrbm import BernoulliRBM, DeepBeliefNetwork, finetune
+from fastrbm import BernoulliRBM, DeepBeliefNetwork
+from fastrbm.estimators import finetune
 
 
 def clock() -> float:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fastrbm.data.sources import Source, open_source
-from fastrbm.devices import CPU, upload
-from fastrbm.training.ranks import Ranks
+from fastrbm.runtime.devices import CPU, upload
+from fastrbm.runtime.ranks import Ranks
 
 
 @dataclass(frozen=True)

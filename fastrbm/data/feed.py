@@ -11,7 +11,7 @@ from torch import Tensor
 from fastrbm.data import shuffle
 from fastrbm.data.shuffle import Batching, EpochOrder
 from fastrbm.data.sources import Source, tensor_source
-from fastrbm.devices import free_bytes, upload
+from fastrbm.runtime.devices import free_bytes, upload
 
 
 def _compact(dtype: torch.dtype) -> torch.dtype:

@@ -12,11 +12,11 @@ from sklearn.utils import check_array
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from fastrbm.arrays import as_tensor, is_foreign
 from fastrbm.data.spool import spool
-from fastrbm.devices import CPU, home_of, upload
 from fastrbm.ops.checks import DATA_TYPES
-from fastrbm.pacing import paced
+from fastrbm.runtime.arrays import as_tensor, is_foreign
+from fastrbm.runtime.devices import CPU, home_of, upload
+from fastrbm.runtime.pacing import paced
 
 # Values handled at a time by a pass over the data: within the cache on a CPU, worth a launch on a GPU.
 CHUNK_VALUES = {"cpu": 2**19, "cuda": 2**22}

@@ -15,7 +15,19 @@ from .table import LazyRows, Table, binary_options, dense_rows, narrowest_intege
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Drop columns, compute (x - offset) / divisor, then compare with `threshold`; each step is optional."""
+    """Drops columns, computes (x - offset) / divisor, then compares with a threshold. Each step is optional.
+
+    Get one from `choose` or `from_dict`.
+
+    Attributes:
+        source_width, source_columns: The training file's count and names of columns.
+        dropped: The positions of those left out.
+        binary_model, spins: Whether the model needs [0, 1], and whether the file held -1 and 1.
+        scale, offset, divisor: The scaling asked for, and for "minmax" and "standard" its terms for each kept column.
+        threshold: Values above it become 1, and the others 0.
+        image_shape: Of a row, if the file held pictures.
+        read_options: Keywords of `read_table` for later files.
+    """
 
     source_width: int
     source_columns: tuple[str, ...] | None = None
@@ -23,11 +35,11 @@ class Preprocessing:
     binary_model: bool = False
     spins: bool = False
     scale: str | float | None = None
-    offset: tuple[float, ...] | None = None  # with `divisor`, one per kept column for "minmax" and "standard"
+    offset: tuple[float, ...] | None = None
     divisor: tuple[float, ...] | None = None
     threshold: float | None = None
     image_shape: tuple[int, ...] | None = None
-    read_options: dict[str, Any] = field(default_factory=dict)  # keywords of read_table for later files
+    read_options: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def choose(
@@ -40,7 +52,22 @@ class Preprocessing:
         scale: str | float | None = None,
         binarize: float | None = None,
     ) -> Self:
-        """Fit the steps to a training table, or raise a ValueError that names the options it needs."""
+        """Fits the steps to a training table, or raises a ValueError that names the options it needs.
+
+        Args:
+            table: From `read_table`.
+            binary_model: Whether the result must lie in [0, 1].
+            drop: Columns to leave out: names, positions from 0, or ranges.
+            keep: Columns to learn from although they look like labels.
+            scale: "minmax", "standard", or a number to divide by.
+            binarize: A threshold, above which a value becomes 1.
+
+        Example:
+            >>> table = fastrbm.files.Table("rows", np.array([[0.0, 255], [51, 0]]))
+            >>> steps = fastrbm.files.Preprocessing.choose(table, binary_model=True, scale=255)
+            >>> steps.scale
+            255.0
+        """
         scale = _checked_scale(scale)
         if binarize is not None and not math.isfinite(binarize):
             raise ValueError(f"--binarize takes a finite threshold, not {binarize}.")
@@ -86,7 +113,17 @@ class Preprocessing:
         return self.source_columns and tuple(self.source_columns[position] for position in self._kept)
 
     def apply(self, table: Table) -> Any:
-        """The model's input: an array or CSR matrix, or rows produced on demand where the table is on disk."""
+        """The model's input: an array or CSR matrix, or rows produced on demand where the table is on disk.
+
+        Args:
+            table: With the training table's columns, which are matched by name if both have names.
+
+        Example:
+            >>> table = fastrbm.files.Table("rows", np.array([[0.0, 255], [51, 0]]))
+            >>> steps = fastrbm.files.Preprocessing.choose(table, binary_model=True, scale=255)
+            >>> steps.apply(table).shape
+            (2, 2)
+        """
         positions = match(table, self.source_columns, self.source_width, self._kept)
         check_cells(table, positions, can_drop=False)
         if misfit := self._misfit(table, positions):
@@ -116,7 +153,17 @@ class Preprocessing:
         return result
 
     def restore(self, values: Any) -> np.ndarray:
-        """Samples in the training file's units. Binarized values stay 0 and 1: the threshold cannot be undone."""
+        """Samples in the training file's units. Binarized values stay 0 and 1: the threshold cannot be undone.
+
+        Args:
+            values: (rows, the model's features).
+
+        Example:
+            >>> table = fastrbm.files.Table("rows", np.array([[0.0, 255], [51, 0]]))
+            >>> steps = fastrbm.files.Preprocessing.choose(table, binary_model=True, scale=255)
+            >>> steps.restore([[0, 1]]).tolist() == [[0, 255]]
+            True
+        """
         values = np.asarray(values)
         if self.spins:
             return 2 * values.astype(np.int8 if values.dtype.kind in "biu" else values.dtype) - 1
@@ -126,10 +173,27 @@ class Preprocessing:
         return values * divisor + offset
 
     def to_dict(self) -> dict[str, Any]:
+        """The steps as plain JSON values, as a model's `preprocessing` holds them.
+
+        Example:
+            >>> table = fastrbm.files.Table("rows", np.array([[0.0, 255], [51, 0]]))
+            >>> steps = fastrbm.files.Preprocessing.choose(table, binary_model=True, scale=255)
+            >>> steps.to_dict()["source_width"]
+            2
+        """
         return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        """The steps that `to_dict` described.
+
+        Args:
+            stored: Such as the `preprocessing` of a model that the command line trained.
+
+        Example:
+            >>> fastrbm.files.Preprocessing.from_dict({"source_width": 3, "dropped": [0]}).dropped
+            (0,)
+        """
         fields: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()
         }

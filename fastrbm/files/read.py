@@ -28,11 +28,19 @@ def read_table(
     width: int | None = None,
     like: Mapping[str, Any] | None = None,
 ) -> Table:
-    """Read a file of examples. Options that do not concern its format are ignored.
+    """Reads a file of examples, one a row. Options that do not concern its format are ignored.
 
-    `variable` picks an array of an .npz, HDF5 or MATLAB file, or a member of a zip archive. `header` and
-    `decimal` ("." or ",") overrule what a text table seems to have. `width` is the least number of columns of a
-    LIBSVM file. `like` holds the `conventions` of an earlier table, which settle only what this file leaves open.
+    Args:
+        path: An .npy, .npz, text, IDX, HDF5, MATLAB or LIBSVM file.
+        variable: Picks an array of an .npz, HDF5 or MATLAB file, or a member of a zip archive.
+        header, decimal: Overrule what a text table seems to have. `decimal` is "." or ",".
+        width: The least number of columns of a LIBSVM file.
+        like: The `conventions` of an earlier table, which settle only what this file leaves open.
+
+    Example:
+        >>> fastrbm.files.write_table("rows.csv", np.array([[7, 0, 255], [3, 51, 0]]), ["label", "left", "right"])
+        >>> fastrbm.files.read_table("rows.csv").columns
+        ('label', 'left', 'right')
     """
     if decimal not in (None, ".", ","):
         raise ValueError(f"--decimal takes '.' or ',', not {decimal!r}.")

@@ -41,21 +41,28 @@ class Flaw(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """A file's contents, one example a row.
+    """A file's contents, one example a row, as `read_table` returns them.
 
-    Cells of a text file that hold no number are 0 in `values` and are listed in `flaws`. They become an error
-    only when their column is used, so that a column of names can still be dropped.
+    Attributes:
+        path: For messages.
+        values: (rows, columns): an array, memory map, h5py data set, CSR matrix or LazyRows.
+        columns: Their names, if the file has any.
+        image_shape: Of a row, if the file held pictures.
+        flaws: By column, the cells of a text file that hold no number. They are 0 in `values`, and become an error
+            only when their column is used, so that a column of names can still be dropped.
+        conventions: For `read_table`'s `like`.
     """
 
     path: str
-    values: Any  # an array, memory map, h5py data set, CSR matrix or LazyRows, always with two dimensions
+    values: Any
     columns: tuple[str, ...] | None = None
     image_shape: tuple[int, ...] | None = None
     flaws: Mapping[int, Flaw] = field(default_factory=dict)
-    conventions: Mapping[str, Any] = field(default_factory=dict)  # for read_table's `like`
+    conventions: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def shape(self) -> tuple[int, int]:
+        """(rows, columns)."""
         return self.values.shape
 
     @cached_property

@@ -21,7 +21,16 @@ def check_suffix(path: str | os.PathLike[str]) -> str:
 
 
 def write_table(target: str | os.PathLike[str] | TextIO, values: Any, columns: Sequence[str] | None = None) -> None:
-    """Write rows as .npy, .csv or .tsv, by the suffix, or as CSV to a stream. Text gets a header from `columns`."""
+    """Writes rows as .npy, .csv or .tsv, by the suffix, or as CSV to a stream.
+
+    Args:
+        target: A path, or an open text stream.
+        values: (rows, columns).
+        columns: Names for the header of a text table; by default it has none.
+
+    Example:
+        >>> fastrbm.files.write_table("rows.csv", np.array([[7, 0, 255], [3, 51, 0]]), ["label", "left", "right"])
+    """
     suffix = check_suffix(target) if isinstance(target, (str, os.PathLike)) else ".csv"
     array = dense_rows(values, slice(None))
     if suffix == ".npy" and isinstance(target, (str, os.PathLike)):

@@ -1,1 +1,1 @@
-"""The one training loop, with its schedules, validation, signals and ranks."""
+"""The one loop that drives every learner: epochs, validation, checkpoints and signals."""

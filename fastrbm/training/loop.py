@@ -1,33 +1,24 @@
-"""The training loop of every model. It queues launches, and waits for the device only now and then."""
+"""The training loop of every learner. It queues launches, and waits for the device only now and then."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from fastrbm import edits
-from fastrbm.data.feed import Segment
+from fastrbm.data.feed import Feed, Segment
+from fastrbm.data.training_set import TrainingSet
 from fastrbm.errors import DivergenceError
-from fastrbm.pacing import steps_between_waits
-from fastrbm.training import monitor
-from fastrbm.training.course import Course
-from fastrbm.training.job import Job
-from fastrbm.training.routes import Routes
+from fastrbm.learners.learner import Learner, Stepper
+from fastrbm.runtime import edits
+from fastrbm.runtime.pacing import steps_between_waits
+from fastrbm.training import validation
+from fastrbm.training.progress import Progress
 from fastrbm.training.signals import StopRequest, deferred_signals
-from fastrbm.training.undo import Undo
-from fastrbm_kernels.state import Parameters
-
-if TYPE_CHECKING:
-    from fastrbm.training.trainable import Trainable
-
-# Queues a segment's steps, given the fraction of training done at each and the steps so far. Returns a log row a step.
-Advance = Callable[[Segment, np.ndarray, int], Tensor]
 
 
 @dataclass(frozen=True)
@@ -36,112 +27,136 @@ class Checkpoints:
     seconds: float
 
 
+@dataclass
 class Loop:
-    def __init__(
-        self, model: "Trainable", job: Job, course: Course, checkpoints: Checkpoints | None, undo: Undo
-    ) -> None:
-        self.model, self.job, self.course, self.checkpoints = model, job, course, checkpoints
-        self.undo = undo
-        self.queued: list[Tensor] = []  # logs of steps that the course does not count yet
-        self.last_good: dict[str, Tensor] = {}  # what those steps change, as it was before them
-        self.last_written = time.monotonic()
+    learner: Learner
+    stepper: Stepper
+    data: TrainingSet
+    progress: Progress
+    checkpoints: Checkpoints | None
+    on_good_steps: Callable[[], None]  # called whenever steps have been counted
+    bar_label: str | None  # None for no progress bar
 
-    def run(self, resuming: bool = False) -> None:
-        model, course = self.model, self.course
-        if course.finished:
-            return
-        # Choosing a route can take seconds, in which Ctrl-C must not be held back.
-        advance = model._prepare(self.job, course, Routes(model._facts, self.job.ranks, resuming))
-        hidden = not model.verbose or self.job.ranks.rank > 0
-        with deferred_signals() as stop, tqdm(desc=model._label, unit=" steps", unit_scale=True, disable=hidden) as bar:
+    _logs: list[Tensor] = field(default_factory=list)  # of queued steps, which `progress` does not count yet
+    _last_good: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # what they change, and a copy from before
+    _last_written: float = field(default_factory=time.monotonic)
+
+    def run(self) -> None:
+        """Until the end, a signal or an error. After any of them the learner holds its last good state."""
+        hide_bar = self.bar_label is None or self.data.ranks.rank > 0
+        bar = tqdm(desc=self.bar_label, unit=" steps", unit_scale=True, disable=hide_bar)
+        with deferred_signals() as stop, bar, closing(self._feeds()) as feeds:
             try:
-                while not course.finished and self._run_with_one_feed(advance, stop, bar):
-                    pass
+                for feed in feeds:
+                    self._last_good = [(tensor, tensor.clone()) for tensor in self.stepper.before_steps()]
+                    for segment, fractions, steps_done in self._segments_until_a_wait(feed):
+                        self._logs.append(self.stepper.advance(segment, fractions, steps_done))
+                    self._count_queued_steps()
+                    self._show(bar)
+                    if self._checkpoint_or_stop(stop):
+                        break
             except BaseException:
-                model._go_back_to(self.last_good)
+                self._go_back()
                 raise
             finally:
-                edits.recall(model._tensors[name] for name in Parameters._fields)
-                model._export()
-        edits.mark_as_trained(model._tensors[name] for name in Parameters._fields)
+                edits.recall(self.learner.parameters)
+                self.learner.publish()
+        edits.mark_as_trained(self.learner.parameters)
 
-    def _run_with_one_feed(self, advance: Advance, stop: StopRequest, bar: tqdm) -> bool:
-        """Until the run ends, or held-out rows rejoin it. False if it was asked to stop."""
-        model, course, device = self.model, self.course, self.job.device
-        holding, rows = course.holding, model._rows_in_flight(course.batch_size)
-        interval = steps_between_waits(device, model._products, rows, model._tensors["weight"].numel())
-        with closing(self.job.feed(course)) as feed:
-            while not course.finished and course.holding == holding:
-                self.last_good = {name: model._tensors[name].clone() for name in model._start_steps()}
-                epoch, step, steps_done, waits = course.epoch, course.step, course.steps_done, False
-                while not waits:
-                    segment = feed.segment(epoch, step, interval - steps_done % interval)
-                    fractions = course.fractions(epoch, step, segment.steps)
-                    self.queued.append(advance(segment, fractions, steps_done))
-                    steps_done, step = steps_done + segment.steps, (step + segment.steps) % course.steps_per_epoch
-                    epoch += step == 0
-                    due = step == 0 and monitor.is_due(course, epoch, steps_done)
-                    waits = due or steps_done % interval == 0 or epoch == course.epochs
-                self._settle(due)
-                self._show(bar)
-                if self._checkpoint_or_stop(stop):
-                    return False
-        return True
+    def _feeds(self) -> Generator[Feed, None, None]:
+        """The feed, again and again until the run ends. It is a new one once held-out rows rejoin."""
+        progress = self.progress
+        while not progress.finished:
+            holding_out = progress.holding_out
+            with closing(self.data.feed(progress)) as feed:
+                progress.steps_per_epoch = feed.batching.steps
+                while not progress.finished and progress.holding_out == holding_out:
+                    yield feed
 
-    def _fetch_log(self) -> np.ndarray | None:
-        """The queued steps' log, or None if it or a parameter is not finite. One copy brings both, for one wait."""
-        log = torch.cat(self.queued)
-        self.queued = []
-        extremes = [end[None] for name in self.model._kept for end in torch.aminmax(self.model._tensors[name])]
+    def _segments_until_a_wait(self, feed: Feed) -> Iterator[tuple[Segment, np.ndarray, int]]:
+        """Each with the fraction of training done at its steps, and the steps before it."""
+        progress, data = self.progress, self.data
+        interval = steps_between_waits(
+            data.device, self.stepper.products, self.stepper.rows, data.visible * data.hidden
+        )
+        epoch, step, steps_done = progress.epoch, progress.step, progress.steps_done
+        while True:
+            segment = feed.segment(epoch, step, most_steps=interval - steps_done % interval)
+            yield segment, progress.fractions(epoch, step, segment.steps), steps_done
+            steps_done += segment.steps
+            step = (step + segment.steps) % progress.steps_per_epoch
+            epoch += step == 0
+            check_is_due = step == 0 and validation.is_due(progress, epoch, steps_done)
+            if check_is_due or steps_done % interval == 0 or epoch == progress.epochs:
+                return
+
+    def _fetch_log(self) -> np.ndarray:
+        """One copy brings the queued steps' log and the parameters' extremes, for one wait."""
+        log = torch.cat(self._logs)
+        self._logs = []
+        extremes = [end[None] for tensor in self.learner.model_tensors() for end in torch.aminmax(tensor)]
         values = torch.cat([log.flatten(), *extremes]).cpu().double().numpy()
-        return values[: log.numel()].reshape(log.shape) if np.isfinite(values).all() else None
-
-    def _settle(self, due: bool) -> None:
-        """Waits for the queued steps, and counts them if all is finite."""
-        model, course = self.model, self.course
-        log = self._fetch_log()
-        if log is None:
+        if not np.isfinite(values).all():
             raise DivergenceError(
-                f"Training turned non-finite after step {course.steps_done:,}, in epoch {course.epoch + 1}. The model "
-                f"keeps the last good parameters. {model._divergence_cure}"
+                f"Training turned non-finite after step {self.progress.steps_done:,}, in epoch "
+                f"{self.progress.epoch + 1}. The model keeps the last good parameters. {self.learner.divergence_cure}"
             )
-        self.last_good = {}
-        self.undo.commit()
+        return values[: log.numel()].reshape(log.shape)
+
+    def _count_queued_steps(self) -> None:
+        progress = self.progress
+        log = self._fetch_log()
+        self._last_good = []
+        self.on_good_steps()
         while len(log):
-            part, log = np.split(log, [course.steps_per_epoch - course.step])
-            course.log_sums = (part.sum(0) + (course.log_sums or 0)).tolist()
-            course.step, course.steps_done = course.step + len(part), course.steps_done + len(part)
-            if course.step == course.steps_per_epoch:
-                means = model._epoch_figures(np.array(course.log_sums) / course.step)
-                if due and not len(log):
-                    model._export()
-                    latest = monitor.check(model, self.job, course)
-                    course.record(means | latest.figures)
-                    monitor.act_on(latest, model, course)
-                else:
-                    course.record(means)
+            part, log = np.split(log, [progress.steps_per_epoch - progress.step])
+            progress.log_sums = (part.sum(0) + (progress.log_sums or 0)).tolist()
+            progress.step += len(part)
+            progress.steps_done += len(part)
+            if progress.step == progress.steps_per_epoch:
+                self._end_epoch(is_latest=not len(log))
+
+    def _end_epoch(self, is_latest: bool) -> None:
+        """Only the latest epoch can be scored, since the learner has already taken every queued step."""
+        progress = self.progress
+        figures = self.stepper.epoch_figures(np.array(progress.log_sums) / progress.step)
+        if not (is_latest and validation.is_due(progress, progress.epoch + 1, progress.steps_done)):
+            progress.end_epoch(figures)
+            return
+        self.learner.publish()
+        check = validation.check(self.learner, self.data, progress)
+        progress.end_epoch(figures | check.figures)
+        validation.act_on(check, self.learner, progress)
+
+    def _go_back(self) -> None:
+        """In place, so that whoever else holds these tensors has the good values too."""
+        for tensor, copy in self._last_good:
+            tensor.copy_(copy)
+        self.stepper.after_going_back()
 
     def _show(self, bar: tqdm) -> None:
-        course = self.course
-        if not bar.disable:
-            if not bar.total:  # a resumed run's earlier steps are not part of its rate
-                bar.n = bar.initial = bar.last_print_n = course.steps_done
-            bar.total = course.last_step
-            bar.set_postfix({"epoch": course.epoch, "error": course.history.get("error", ["-"])[-1]}, refresh=False)
-            bar.update(course.steps_done - bar.n)
+        progress = self.progress
+        if bar.disable:
+            return
+        if not bar.total:  # a resumed run's earlier steps are not part of its rate
+            bar.n = bar.initial = bar.last_print_n = progress.steps_done
+        bar.total = progress.last_step
+        bar.set_postfix({"epoch": progress.epoch, "error": progress.history.get("error", ["-"])[-1]}, refresh=False)
+        bar.update(progress.steps_done - bar.n)
 
     def _checkpoint_or_stop(self, stop: StopRequest) -> bool:
-        ranks, course, checkpoints = self.job.ranks, self.course, self.checkpoints
-        number, overdue = stop.number, bool(checkpoints and time.monotonic() - self.last_written >= checkpoints.seconds)
+        ranks, checkpoints = self.data.ranks, self.checkpoints
+        signal_number = stop.number
+        overdue = checkpoints is not None and time.monotonic() - self._last_written >= checkpoints.seconds
         if ranks.size > 1:
-            number, overdue = ranks.max(torch.tensor([number, overdue], device=self.job.device)).tolist()
-            stop.number = stop.number or number
-        if number or overdue or course.finished:
-            self.model._join_chains(ranks)
+            signal_number, overdue = ranks.max(torch.tensor([signal_number, overdue], device=self.data.device)).tolist()
+            stop.number = stop.number or signal_number
+        if signal_number or overdue or self.progress.finished:
+            self.stepper.join_ranks()
             if checkpoints is not None:
-                self.model._export()
+                self.learner.publish()
                 with ranks.together():
                     if ranks.rank == 0:
                         checkpoints.write()
-                self.last_written = time.monotonic()
-        return bool(number)
+                self._last_written = time.monotonic()
+        return bool(signal_number)

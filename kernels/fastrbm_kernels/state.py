@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+from fastrbm_kernels.units import Rectified
 
 # Constants of the stable rule; docs/algorithms.md gives the rule in full.
 BIAS_GAIN = 16.0
@@ -25,13 +28,44 @@ AllReduce = Callable[[Tensor], None]
 
 
 class Parameters(NamedTuple):
+    """A model in the data's own units.
+
+    Attributes:
+        weight: (visible, hidden).
+        visible_bias: (visible,).
+        hidden_bias: (hidden,).
+    """
+
     weight: Tensor
     visible_bias: Tensor
     hidden_bias: Tensor
 
+    def hidden_sums(self, visible: Tensor) -> Tensor:
+        """(rows, hidden), for `visible` of (rows, visible)."""
+        return torch.addmm(self.hidden_bias, visible, self.weight)
+
+    def visible_sums(self, hidden: Tensor) -> Tensor:
+        """(rows, visible), for `hidden` of (rows, hidden)."""
+        return torch.addmm(self.visible_bias, hidden, self.weight.T)
+
+    def to(self, target: Tensor | torch.dtype) -> "Parameters":
+        """In the type `target`, or in that tensor's type and on its device."""
+        return Parameters(self.weight.to(target), self.visible_bias.to(target), self.hidden_bias.to(target))
+
+    def swapped(self) -> "Parameters":
+        """The same RBM with its layers' roles exchanged."""
+        return Parameters(self.weight.T.contiguous(), self.hidden_bias, self.visible_bias)
+
 
 class AdaptiveState(NamedTuple):
-    """A ReLU model in training. It sees `data * scale - visible_mean`; the published rule keeps both means at 0."""
+    """A ReLU model in training, as `ops.adaptive_state` makes it. It sees `data * scale - visible_mean`.
+
+    Attributes:
+        weight, visible_bias, hidden_bias: The parameters for the scaled, centred data.
+        weight_velocity, visible_velocity, hidden_velocity: Their momentum.
+        visible_mean, hidden_mean: (visible,) and (hidden,): the centres. The published rule keeps both at 0.
+        scale: (visible,): multiplies each column of the data.
+    """
 
     weight: Tensor
     visible_bias: Tensor
@@ -45,26 +79,52 @@ class AdaptiveState(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """How a ReLU model steps. `linear_output` is for the reconstruction, or for a supervised layer's output."""
+    """How a ReLU model steps.
+
+    Attributes:
+        name: "stable", "published" or "constant".
+        positive_slope, negative_slope: The activation's slopes. Only the published rule takes any two.
+        linear_output: Whether the reconstruction, or a supervised layer's output, has no activation.
+        constant_step: The step of the constant rule.
+        target_scale: Multiplies a supervised layer's targets.
+    """
 
     name: str = "stable"
     positive_slope: float = 1.0
     negative_slope: float = 0.01
     linear_output: bool = False
     constant_step: float = 0.0
-    target_scale: float = 1.0  # multiplies a supervised layer's targets
+    target_scale: float = 1.0
 
     @property
     def slopes(self) -> tuple[float, float]:
+        """(positive, negative) of an RBM's hidden units."""
         return self.positive_slope, self.negative_slope
 
     @property
     def output_slopes(self) -> tuple[float, float]:
+        """(positive, negative) of the reconstruction, or of a supervised layer's output."""
         return (1.0, 1.0) if self.linear_output else self.slopes
+
+    @property
+    def units(self) -> Rectified:
+        """The units with `slopes`."""
+        return Rectified(*self.slopes)
+
+    @property
+    def output_units(self) -> Rectified:
+        """The units with `output_slopes`."""
+        return Rectified(*self.output_slopes)
 
 
 class Passes(NamedTuple):
-    """The three passes over one batch, and the terms of its step as (hidden, visible)."""
+    """What `ops.adaptive_passes` returns for one batch, in the state's scaled units.
+
+    Attributes:
+        hidden, second_hidden: (rows, hidden): the forward passes from the data and from the reconstruction.
+        reconstruction: (rows, visible).
+        numerators, denominators: (2,): the terms of the step size, as (hidden, visible).
+    """
 
     hidden: Tensor
     reconstruction: Tensor
@@ -74,7 +134,16 @@ class Passes(NamedTuple):
 
 
 class WeightedState(NamedTuple):
-    """A Bernoulli model in training. `chains` holds hidden states, and `rng` is (seed, draw number) in int64."""
+    """A Bernoulli model in training, as `ops.weighted_state` makes it.
+
+    Attributes:
+        weight, visible_bias, hidden_bias: The parameters.
+        weight_average, visible_average, hidden_average: In the parameters' shapes, the beta-weighted averages of the
+            chains' statistics. They are not averages of the parameters.
+        data_mean: (visible,): the centre of a centred gradient.
+        chains: (chains, hidden): the persistent hidden states.
+        rng: (2,) int64: the seed and the draw number.
+    """
 
     weight: Tensor
     visible_bias: Tensor
@@ -88,7 +157,14 @@ class WeightedState(NamedTuple):
 
 
 class UpdateRule(NamedTuple):
-    """How a Bernoulli model steps. `sampled_hidden` takes the chains' states in place of their probabilities."""
+    """How a Bernoulli model steps.
+
+    Attributes:
+        sweeps: Block-Gibbs sweeps of the chains for each update.
+        l1, l2: Priors on the weights. L1 is a soft threshold.
+        centered: Whether the gradient is centred.
+        sampled_hidden: Whether the chains' statistic takes their hidden states in place of the probabilities.
+    """
 
     sweeps: int = 1
     l1: float = 0.0
@@ -100,8 +176,10 @@ class UpdateRule(NamedTuple):
 class Tempering(NamedTuple):
     """Sweep t of chain c targets `model ** b * base ** (1 - b)`, where b is `inverse_temperatures[t, c]`.
 
-    The base has independent visible units with logits `base_bias`. `inverse_temperatures` has one more row than
-    there are sweeps: after each sweep a chain's log-weight grows by the log-ratio of the next target to this one.
+    Attributes:
+        inverse_temperatures: (sweeps + 1, chains), with any strides. After each sweep a chain's log-weight grows by
+            the log-ratio of the next row's target to this one's.
+        base_bias: (visible,): the logits of the base's independent visible units.
     """
 
     inverse_temperatures: Tensor

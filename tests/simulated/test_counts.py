@@ -9,8 +9,9 @@ import torch
 from route_spy import spy_on_routes
 from sklearn.base import clone
 
-from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluLayer, ReluRBM, likelihood, load, sampling, sweeps
+from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluLayer, ReluRBM, load
 from fastrbm.data import feed, shuffle, sources
+from fastrbm.inference import enumeration, sampling, sweeps
 
 cards = sys.modules.get("simulated.cards")
 pytestmark = [
@@ -79,19 +80,19 @@ def test_only_a_few_launches_are_ever_queued(call, monkeypatch):
 def test_short_sweeps_do_not_wait():
     model = BernoulliRBM(5, **SHORT).fit(DATA)
     cost(lambda: model.sample(3, n_steps=5, n_temperatures=3))
-    assert so_far("operations") > 0 and so_far("waits", "fastrbm.pacing") == 0
+    assert so_far("operations") > 0 and so_far("waits", "fastrbm.runtime.pacing") == 0
 
 
 def test_enumeration_waits_every_few_blocks(monkeypatch):
-    monkeypatch.setitem(likelihood._BLOCK_VALUES, "cuda", 12)
+    monkeypatch.setitem(enumeration._BLOCK_VALUES, "cuda", 12)
     cost(BernoulliRBM(9, **SHORT).fit(DATA).log_partition)
-    assert so_far("waits", "fastrbm.pacing") >= 2**9 // likelihood._BLOCKS_BETWEEN_WAITS - 4
+    assert so_far("waits", "fastrbm.runtime.pacing") >= 2**9 // enumeration._BLOCKS_BETWEEN_WAITS - 4
 
 
 def test_fine_tuning_waits_within_an_epoch():
     stack = DeepBeliefNetwork([5], **SHORT).fit(DATA)
     cost(lambda: stack.fine_tune_autoencoder(DATA, n_iter=1, batch_size=1))
-    assert so_far("waits", "fastrbm.pacing") == 6
+    assert so_far("waits", "fastrbm.runtime.pacing") == 6
 
 
 @pytest.fixture

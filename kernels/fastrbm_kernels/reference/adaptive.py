@@ -22,16 +22,7 @@ from fastrbm_kernels.state import (
     Passes,
     Rule,
 )
-
-Slopes = tuple[float, float]
-
-
-def slope(sums: Tensor, slopes: Slopes) -> Tensor:
-    return torch.where(sums >= 0, sums.new_tensor(slopes[0]), sums.new_tensor(slopes[1]))
-
-
-def activate(sums: Tensor, slopes: Slopes) -> Tensor:
-    return torch.nn.functional.leaky_relu(sums, slopes[1]) if slopes[0] == 1 else slope(sums, slopes) * sums
+from fastrbm_kernels.units import Rectified
 
 
 class _Layer(NamedTuple):
@@ -41,12 +32,12 @@ class _Layer(NamedTuple):
     sums: Tensor
     outputs: Tensor
     targets: Tensor
-    slopes: Slopes
+    units: Rectified
 
 
-def _layer(inputs: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, targets: Tensor, slopes: Slopes) -> _Layer:
+def _layer(inputs: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, targets: Tensor, units: Rectified) -> _Layer:
     sums = torch.addmm(bias, inputs, weight)
-    return _Layer(inputs, sums, activate(sums, slopes) - mean, targets, slopes)
+    return _Layer(inputs, sums, units.mean(sums) - mean, targets, units)
 
 
 def _layers(x: Tensor, targets: Tensor | None, s: AdaptiveState, rule: Rule) -> list[_Layer]:
@@ -54,10 +45,10 @@ def _layers(x: Tensor, targets: Tensor | None, s: AdaptiveState, rule: Rule) -> 
     x = x.to(s.weight.dtype) * s.scale - s.visible_mean
     if targets is not None:
         targets = targets.to(x.dtype) * rule.target_scale - s.hidden_mean
-        return [_layer(x, s.weight, s.hidden_bias, s.hidden_mean, targets, rule.output_slopes)]
-    y = activate(torch.addmm(s.hidden_bias, x, s.weight), rule.slopes) - s.hidden_mean
-    down = _layer(y, s.weight.T, s.visible_bias, s.visible_mean, x, rule.output_slopes)
-    return [_layer(down.outputs, s.weight, s.hidden_bias, s.hidden_mean, y, rule.slopes), down]
+        return [_layer(x, s.weight, s.hidden_bias, s.hidden_mean, targets, rule.output_units)]
+    y = rule.units.mean(torch.addmm(s.hidden_bias, x, s.weight)) - s.hidden_mean
+    down = _layer(y, s.weight.T, s.visible_bias, s.visible_mean, x, rule.output_units)
+    return [_layer(down.outputs, s.weight, s.hidden_bias, s.hidden_mean, y, rule.units), down]
 
 
 def _squares(tensor: Tensor) -> float:
@@ -71,7 +62,7 @@ def _ratio(numerator: float, denominator: float) -> float:
 def _published_step(
     layers: list[_Layer], s: AdaptiveState, cooldown: float | None, all_reduce: AllReduce | None
 ) -> list[float]:
-    deltas = [slope(layer.sums, layer.slopes) * (layer.outputs - layer.targets) for layer in layers]
+    deltas = [layer.units.slope(layer.sums) * (layer.outputs - layer.targets) for layer in layers]
     gradients = [layer.inputs.T @ delta for layer, delta in zip(layers, deltas, strict=True)]
     bias_gradients = [delta.sum(0) for delta in deltas]
     miss = layers[-1].outputs - layers[-1].targets
@@ -80,7 +71,7 @@ def _published_step(
 
     terms = []
     for layer, gradient, bias_gradient in zip(layers, gradients, bias_gradients, strict=True):
-        q = slope(layer.targets, layer.slopes)
+        q = layer.units.slope(layer.targets)
         effect = q * torch.addmm(bias_gradient, layer.inputs, gradient)
         terms.append(torch.stack([(effect * (q * layer.sums - layer.targets)).sum(), effect.square().sum()]))
     join(terms, [], all_reduce)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fastrbm_kernels.reference.random import PhiloxStream, StreamType
 from fastrbm_kernels.state import Parameters, Tempering
+from fastrbm_kernels.units import BERNOULLI
 
 
 def gibbs_sweeps(
@@ -20,24 +21,22 @@ def gibbs_sweeps(
     stream_type: StreamType = PhiloxStream,
 ) -> Tensor:
     """Draws hidden then visible units `sweeps` times, in place. Returns the log-weights, empty unless tempered."""
-    weight, visible_bias, hidden_bias = parameters
-    stream, v = stream_type(rng, first_chain), visible.to(weight.dtype)
-    log_weights = weight.new_zeros(0 if tempering is None else len(v), dtype=torch.float64)
-    if tempering is not None:
-        visible_bias = visible_bias - tempering.base_bias
+    stream = stream_type(rng, first_chain)
+    v = visible.to(parameters.weight.dtype)
+    log_weights = v.new_zeros(0 if tempering is None else len(v), dtype=torch.float64)
     for sweep in range(sweeps):
-        logits = torch.addmm(hidden_bias, v, weight)
-        if tempering is not None:
+        if tempering is None:
+            h = BERNOULLI.draw(parameters.hidden_sums(v), stream)
+            drawn = BERNOULLI.draw(parameters.visible_sums(h), stream)
+            v = drawn if clamped is None else torch.where(clamped, v, drawn)
+        else:
             now, following = tempering.inverse_temperatures[sweep : sweep + 2]
-            logits.mul_(now[:, None])
-        h = stream.sample(logits.sigmoid_())
-        logits = field = torch.addmm(visible_bias, h, weight.T)
-        if tempering is not None:
-            logits = (field * now[:, None]).add_(tempering.base_bias)
-        drawn = stream.sample(logits.sigmoid_())
-        v = drawn if clamped is None else torch.where(clamped, v, drawn)
-        if tempering is not None:
-            log_weights += (following - now) * torch.addmv(field.mul_(v).sum(1), h, hidden_bias)
+            beyond_base = parameters._replace(visible_bias=parameters.visible_bias - tempering.base_bias)
+            h = BERNOULLI.draw(parameters.hidden_sums(v).mul_(now[:, None]), stream)
+            field = beyond_base.visible_sums(h)
+            drawn = BERNOULLI.draw((field * now[:, None]).add_(tempering.base_bias), stream)
+            v = drawn if clamped is None else torch.where(clamped, v, drawn)
+            log_weights += (following - now) * torch.addmv(field.mul_(v).sum(1), h, parameters.hidden_bias)
     visible.copy_(v if clamped is None else torch.where(clamped, visible, v.to(visible.dtype)))
     hidden.copy_(h)
     stream.close()

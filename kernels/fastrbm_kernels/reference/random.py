@@ -6,6 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from fastrbm_kernels.units import Sampler
+
 _WORD = 0xFFFFFFFF
 
 
@@ -35,11 +37,8 @@ def philox_uniforms(seed: Tensor | int, draw: Tensor | int, chains: Tensor, unit
     return ((bits >> 9).float() + 0.5) * 2.0**-23
 
 
-class Stream(Protocol):
+class Stream(Sampler, Protocol):
     """Draws one layer after another, starting from `rng` = (seed, draw number)."""
-
-    def sample(self, probabilities: Tensor) -> Tensor:
-        """States of 0 and 1. `probabilities` may be overwritten."""
 
     def close(self) -> None:
         """Writes the next draw number to `rng`."""

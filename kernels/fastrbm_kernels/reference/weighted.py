@@ -9,7 +9,8 @@ from torch.nn.functional import softshrink
 from fastrbm_kernels.reference.batches import batches
 from fastrbm_kernels.reference.random import PhiloxStream, StreamType
 from fastrbm_kernels.reference.ranks import join
-from fastrbm_kernels.state import AllReduce, UpdateRule, WeightedState
+from fastrbm_kernels.state import AllReduce, Parameters, UpdateRule, WeightedState
+from fastrbm_kernels.units import BERNOULLI
 
 # The (visible, hidden) values of a batch or of the chains.
 Layers = tuple[Tensor, Tensor]
@@ -69,17 +70,17 @@ def weighted_updates(
     apply: Callable[..., bool] = apply_statistics,
 ) -> Tensor:
     """Makes one update for each entry of `rates`, on near-equal slices of `order`. Returns which were applied."""
-    weight, visible_bias, hidden_bias = state[:3]
+    weight, parameters = state.weight, Parameters._make(state[:3])
     stream = stream_type(state.rng, first_chain)
     h = state.chains.to(weight.dtype)
     applied = []
     for x, rate, beta in zip(
         batches(data, order, len(rates), weight.dtype), rates.tolist(), betas.tolist(), strict=True
     ):
-        mu = torch.addmm(hidden_bias, x, weight).sigmoid_()
+        mu = BERNOULLI.mean(parameters.hidden_sums(x))
         for _ in range(rule.sweeps):
-            v = stream.sample(torch.addmm(visible_bias, h, weight.T).sigmoid_())
-            probabilities = torch.addmm(hidden_bias, v, weight).sigmoid_()
+            v = BERNOULLI.draw(parameters.visible_sums(h), stream)
+            probabilities = BERNOULLI.mean(parameters.hidden_sums(v))
             h = stream.sample(probabilities.clone())
         chains = (v, h if rule.sampled_hidden else probabilities)
         applied.append(apply((x, mu), chains, state, rule, rate, beta, all_reduce))

@@ -1,0 +1,45 @@
+"""Text that several estimators' docstrings have in common, so that each is whole in help()."""
+
+from collections.abc import Callable
+from textwrap import indent
+from typing import TypeVar
+
+Documented = TypeVar("Documented", bound=Callable)
+
+_SHARED = {
+    "{settings of every estimator}": """\
+batch_size: Rows in a step; "auto" goes by the data's size. An epoch is cut into near-equal batches.
+n_iter: Epochs. A number runs exactly that many; "auto" goes by the data's size, and may stop early.
+random_state: A seed, a NumPy generator or None. One seed gives one result on one kind of device and route.
+verbose: Whether to show a progress bar.
+device: "auto" (a GPU if there is one), "cpu", "cuda" or "cuda:N".
+precision: "auto" allows 16-bit operands on a GPU, with fp32 weights and sums. "highest" is fp32 throughout.
+distributed: Whether to train on all ranks of a torchrun job.""",
+    "{validation_fraction}": """\
+validation_fraction: The share of rows, up to 0.5, that is held out to find the best parameters.""",
+    "{fitted attributes}": """\
+components_: (hidden, features): the weights, in the data's units.
+intercept_hidden_, intercept_visible_: (hidden,) and (features,): the biases.
+history_, n_iter_, diagnostics_, route_: How training went.""",
+    "{training data}": """\
+X: (rows, features): an array or tensor of any library, a data frame, a sparse matrix, a memory map, an HDF5
+    data set, or a PyTorch Dataset or DataLoader. It is never modified.
+y: A ReluLayer's targets, (rows,) or (rows, outputs). Other models ignore it.
+sample_weight: (rows,): rows are drawn in proportion to it.""",
+    "{validation and checkpoints}": """\
+validation: Rows to score along the way, so as to end with the best parameters. A ReluLayer takes (X, y).
+checkpoint: A model file to write from time to time, on Ctrl-C or SIGTERM, and at the end.
+checkpoint_seconds: How often to write it.""",
+    "{fine-tuning options}": """\
+options: `n_iter` (10), `batch_size` (128), `learning_rate` (0.001), `random_state`, `verbose`, and `optimizer`,
+    a function of the parameters and the rate that defaults to Adam.""",
+}
+
+
+def with_shared_text(documented: Documented) -> Documented:
+    """Replaces each line of the docstring that is a key above."""
+    lines = (documented.__doc__ or "").split("\n")
+    documented.__doc__ = "\n".join(
+        indent(_SHARED[line.strip()], line[: line.index("{")]) if line.strip() in _SHARED else line for line in lines
+    )
+    return documented

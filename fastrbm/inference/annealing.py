@@ -1,0 +1,93 @@
+"""Annealed importance sampling: moves chains between independent visible units and the model."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrbm import ops
+from fastrbm.inference.likelihood import free_energy
+from fastrbm.inference.model import BernoulliModel
+from fastrbm.inference.sweeps import checked_sweeps_job, run_sweeps
+from fastrbm.runtime.devices import upload
+from fastrbm_kernels import select
+from fastrbm_kernels.state import Tempering
+from fastrbm_kernels.units import BERNOULLI
+
+
+def log_mean(log_weights: Tensor) -> tuple[float, float]:
+    """The log of the mean weight, and its standard error."""
+    count = len(log_weights)
+    relative = log_weights.softmax(0) * count
+    return float(log_weights.logsumexp(0)) - math.log(count), float(relative.std()) / math.sqrt(count)
+
+
+def _ladder(steps: int) -> Tensor:
+    """Denser near the model, where chains mix slowest."""
+    return 1 - torch.linspace(1, 0, steps + 1, dtype=torch.float64, device="cpu") ** 1.5
+
+
+class Annealer:
+    """The random streams of one computation. `runs` says how many runs like the present one it will make."""
+
+    def __init__(self, model: BernoulliModel, seed: int) -> None:
+        self.model = model
+        weight = model.parameters.weight
+        # The kernels' operands are fp16. Annealing to that rounded model is exact, and one more weight undoes it.
+        rounded = weight if model.precision == "highest" else weight.clamp(-6e4, 6e4).half().float()
+        self.rounded = model.parameters._replace(weight=rounded)
+        self.rng = ops.random_state(seed, weight.device)
+        self.random = np.random.default_rng(seed)
+        self.base_bias = self._own_base_bias() if model.base_bias is None else model.base_bias
+
+    def _own_base_bias(self) -> Tensor:
+        """With no data, short runs find the model's own base rates.
+
+        A start can lock on to the mode nearest to it, so three unlike ones are tried. They count by how much of Z
+        they found, but softly, as such short runs misjudge it by several nats.
+        """
+        weight, visible_bias, _ = self.rounded
+        rates, found = [], []
+        for start in (0 * visible_bias, visible_bias.clamp(-3, 3), (visible_bias + weight.sum(1)).clamp(-3, 3)):
+            self.base_bias = start
+            self.base_bias = ((self.forward(chains=64, steps=100, runs=3)[0].sum(0) + 1) / 66).logit()
+            ends, log_weights = self.forward(chains=64, steps=200, runs=3)
+            rates.append((ends.sum(0) + 0.5) / 65)
+            found.append(self.base_log_partition + log_mean(log_weights)[0])
+        shares = (weight.new_tensor(found) / 4).softmax(0)
+        return (shares[:, None] * torch.stack(rates)).sum(0).logit()
+
+    def _anneal(self, visible: Tensor, ladder: Tensor, runs: int) -> Tensor:
+        weight = self.rounded.weight
+        sweeps = len(ladder) - 1
+        job = checked_sweeps_job(self.rounded, len(visible), visible.dtype, self.model.precision, tempered=True)
+        operation = select.choose(job, planned_steps=runs * sweeps).run
+        temperatures = ladder.to(weight.dtype).to(weight.device, non_blocking=True)
+        tempering = Tempering(temperatures[:, None].expand(-1, len(visible)), self.base_bias)
+        return run_sweeps(operation, visible, self.rounded, self.rng, sweeps, tempering=tempering)[1]
+
+    def _rounding(self, visible: Tensor) -> Tensor:
+        """log of the true model over the rounded one."""
+        states = visible.double()
+        return free_energy(states, self.rounded) - free_energy(states, self.model.parameters)
+
+    @property
+    def base_log_partition(self) -> float:
+        hidden = self.rounded.weight.shape[1]
+        return float(BERNOULLI.log_normaliser(self.base_bias.double()).sum()) + hidden * math.log(2)
+
+    def forward(self, chains: int, steps: int, runs: int = 1) -> tuple[Tensor, Tensor]:
+        """The ends of the runs, and log-weights whose exponentials have the mean Z / Z_base."""
+        # The first sweep draws from the base exactly.
+        visible = self.base_bias.new_zeros(chains, len(self.base_bias), dtype=torch.bool)
+        log_weights = self._anneal(visible, _ladder(steps), runs)
+        return visible, log_weights + self._rounding(visible)
+
+    def reverse(self, visible: Tensor, steps: int, runs: int = 1) -> Tensor:
+        """From the model's own samples: log-weights whose exponentials have the mean Z_base / Z."""
+        return -self._rounding(visible) + self._anneal(visible.clone(), _ladder(steps).flip(0), runs)
+
+    def resampled(self, visible: Tensor, log_weights: Tensor) -> Tensor:
+        chances = log_weights.softmax(0).cpu().numpy()
+        return visible[upload(self.random.choice(len(visible), len(visible), p=chances), visible.device)]

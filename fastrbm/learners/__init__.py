@@ -1,0 +1,1 @@
+"""One learner for each training rule: its settings, its typed state and its steps."""

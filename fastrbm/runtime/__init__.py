@@ -1,0 +1,1 @@
+"""The process's surroundings: devices, other libraries' arrays, ranks and seeds."""

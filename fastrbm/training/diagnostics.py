@@ -1,0 +1,22 @@
+"""What a user should know about a finished fit."""
+
+from fastrbm.data.training_set import TrainingSet
+from fastrbm.learners.learner import Learner, Run
+from fastrbm.training.progress import Progress
+
+
+def diagnose(learner: Learner, data: TrainingSet, progress: Progress) -> list[str]:
+    """Records the constant features and the idle units, and returns what deserves a warning."""
+    constant = data.summaries[0].constant.nonzero()[:, 0].tolist()
+    idle = learner.idle_units(data.probe(progress)[0])
+    progress.diagnostics = {"constant_features": constant, "idle_units": idle}
+    findings = []
+    if 4 * len(constant) > data.visible:
+        findings.append(
+            f"{len(constant)} of {data.visible} features are constant (see diagnostics_); consider dropping them."
+        )
+    if 2 * len(idle) > data.hidden:
+        findings.append(f"{len(idle)} of {data.hidden} hidden units are dead or saturated. {learner.divergence_cure}")
+    if len(constant) < data.visible and learner.is_worse_than_the_mean(Run(data, progress)):
+        findings.append(f"The model ended worse than predicting the mean. {learner.divergence_cure}")
+    return findings

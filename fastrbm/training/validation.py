@@ -1,0 +1,86 @@
+"""Scores during training, the best parameters so far, and what to do about overfitting."""
+
+import math
+from typing import NamedTuple
+
+from fastrbm.data.training_set import TrainingSet
+from fastrbm.learners.learner import Learner, Run
+from fastrbm.training.progress import Best, Progress, RowScores
+
+# Scores cost a few steps each, so they are at least this far apart, unless a run has few epochs.
+CHECK_STEPS = 64
+CHECK_GROWTH = 1.04
+FEWEST_CHECKS = 12
+PATIENCE = 4
+# Rows held out by default join the training at this fraction of it, if overfitting has not ended it sooner.
+RETURN_FRACTION = 0.6
+
+
+class Check(NamedTuple):
+    figures: dict[str, float]
+    row_scores: RowScores | None  # if there are validation rows
+    overfitted: bool
+
+
+def is_due(progress: Progress, epochs_done: int, steps_done: int) -> bool:
+    if progress.open_ended:
+        return steps_done >= progress.next_check
+    by_epoch = epochs_done == progress.epochs or epochs_done % math.ceil(progress.epochs / FEWEST_CHECKS) == 0
+    return by_epoch or steps_done >= progress.next_check
+
+
+def _overfitted(latest: RowScores, best: Best) -> bool:
+    """Whether validation has fallen since its best while training has risen, by more than the rows' noise explains."""
+    held = latest.validation - best.row_scores.validation
+    trained = latest.training - best.row_scores.training
+    loss = -float(held.mean())
+    gain = float(trained.mean())
+    noise = math.sqrt(sum(float(change.var(correction=0)) / len(change) for change in (held, trained)))
+    return gain > 0 and loss > 0.01 * abs(best.score) and loss + gain > 4 * noise
+
+
+def check(learner: Learner, data: TrainingSet, progress: Progress) -> Check:
+    figures, row_scores, overfitted = {}, None, False
+    if (held_rows := data.validation_rows(progress)) is not None:
+        row_scores = RowScores(
+            validation=learner.row_scores(held_rows, data.rows),
+            training=learner.row_scores(data.scored_rows(progress), data.rows),
+        )
+        figures["validation_score"] = float(row_scores.validation.mean())
+        figures["training_score"] = float(row_scores.training.mean())
+        overfitted = progress.best is not None and _overfitted(row_scores, progress.best)
+    figures |= learner.figures(Run(data, progress), figures.get("training_score"))
+    progress.next_check = max(progress.steps_done + CHECK_STEPS, int(progress.steps_done * CHECK_GROWTH))
+    # All ranks must take the same decisions.
+    figures, overfitted = data.ranks.gather((figures, overfitted))[0]
+    return Check(figures, row_scores, overfitted)
+
+
+def _finish_quickly_from(best: Best, learner: Learner, progress: Progress) -> None:
+    learner.restore(best.model_tensors)
+    progress.restart_epoch = progress.epoch
+    progress.restart_fraction = best.fraction
+    progress.epochs = min(progress.epochs, progress.epoch + max(best.epoch // 3, 2))
+    progress.may_stop_early = False
+
+
+def act_on(latest: Check, learner: Learner, progress: Progress) -> None:
+    """Called after the epoch's figures are recorded."""
+    if latest.row_scores is None:
+        return
+    score = latest.figures["validation_score"]
+    fraction = 1.0 if progress.finished else float(progress.fractions(progress.epoch, step=0, steps=1)[0])
+    progress.worse_checks = progress.worse_checks + 1 if latest.overfitted else 0
+    if progress.best is None or score >= progress.best.score:
+        copies = [tensor.clone() for tensor in learner.model_tensors()]
+        progress.best = Best(progress.epoch, fraction, score, copies, latest.row_scores)
+
+    stop = progress.worse_checks >= PATIENCE and progress.epoch >= 1.25 * progress.best.epoch
+    if stop and progress.may_stop_early and not progress.finished:
+        _finish_quickly_from(progress.best, learner, progress)
+    if progress.held_rows_return and (stop or fraction >= RETURN_FRACTION):
+        progress.holding_out = progress.held_rows_return = False
+        progress.best = None
+    elif progress.finished:
+        learner.restore(progress.best.model_tensors)
+        progress.best = None
