@@ -9,9 +9,13 @@ from torch import Tensor
 from benchmarks import contestants
 from benchmarks.problems import QUICK_SHAPES, SHAPES, Shape
 from fastrbm import ops
-from fastrbm.devices import resolve_device
+from fastrbm.runtime.devices import resolve_device
 from fastrbm_kernels.baseline import by_hand
-from fastrbm_kernels.baseline.entries import binary_rows, starting_model
+from fastrbm_kernels.baseline.entries import WORKS, binary_rows, starting_model
+
+# Shares of the step's length. bf16 operands alone cost 0.2–0.6%, and up to 2.1% where the published rule meets a kink.
+GPU_TOLERANCE = dict.fromkeys(WORKS, 0.02) | {"published step": 0.05}
+CPU_TOLERANCE = 0.001
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -35,24 +39,40 @@ def _run(work: str, name: str, x: Tensor, model: ops.Parameters, steps: int) -> 
     return result.to(x.device).double() if isinstance(result, Tensor) else [p.to(x.device).double() for p in result]
 
 
+def _pcd_move(x: Tensor, model: ops.Parameters, centred: bool) -> list[Tensor]:
+    """One update's change of the parameters, where the visible biases alone decide the chains."""
+    chain = (model.visible_bias > 0).double()
+    of_data, of_chain = model.hidden_sums(x).sigmoid(), model.hidden_sums(chain[None]).sigmoid()[0]
+    visible_offset, hidden_offset = centred * x.mean(0), centred * of_data.mean(0)
+    weight = (x - visible_offset).T @ (of_data - hidden_offset) / len(x)
+    weight -= (chain - visible_offset).outer(of_chain - hidden_offset)
+    visible = x.mean(0) - chain - weight @ hidden_offset
+    hidden = of_data.mean(0) - of_chain - visible_offset @ weight
+    return [by_hand.RATE * gradient for gradient in (weight, visible, hidden)]
+
+
 def check(work: str, name: str, x: Tensor, model: ops.Parameters) -> None:
+    ramp = torch.linspace(-2, 2, x.shape[1], device=x.device)
     if work == "sweep":  # biases that a wrong sampler would miss
-        model = model._replace(visible_bias=torch.linspace(-2, 2, x.shape[1], device=x.device))
-    exact = ops.Parameters(*(p.double() for p in model))
-    got, expected = _run(work, name, x, model, 1), "PCD" in work or _run(work, "fastrbm", x, exact, 1)
+        model = model._replace(visible_bias=ramp)
+    elif "PCD" in work:  # biases that leave nothing to chance, so that every library's update is known
+        model = model._replace(visible_bias=torch.where(ramp > 0, 20.0, -20.0))
+    exact, got = ops.Parameters(*(p.double() for p in model)), _run(work, name, x, model, 1)
+    tolerance = GPU_TOLERANCE[work] if x.is_cuda else CPU_TOLERANCE
+
     if name == "products":
-        assert (got - x.double() @ exact.weight).norm() < 0.02 * got.norm()
+        assert (got - x.double() @ exact.weight).norm() < tolerance * got.norm()
     elif work == "sweep":
+        expected = _run(work, "fastrbm", x, exact, 1)
         assert (got.mean(0) - expected.mean(0)).square().mean() < 0.7 / len(x) + 1e-4  # twice the sampling variance
     elif "step" in work:
-        assert (got[0] - expected[0]).norm() < (0.15 if x.is_cuda else 1e-3) * (expected[0] - exact.weight).norm()
+        expected = _run(work, "fastrbm", x, exact, 1)[0]
+        assert (got[0] - expected).norm() < tolerance * (expected - exact.weight).norm()
     else:
-        # Chains and centring differ, but from this start all must move each visible unit's mean field towards the data.
-        centre = (x.double() @ exact.weight).sigmoid().mean(0)
-        gain = 1 if name.startswith(("fastrbm", "rbms")) else 1 + centre @ centre
-        wanted = by_hand.RATE * gain * (x.double().mean(0) - 0.5)
-        moved = got[1] - exact.visible_bias + (got[0] - exact.weight) @ centre
-        assert float(moved @ wanted / (wanted @ wanted)) == pytest.approx(1, abs=0.4)
+        moves = _pcd_move(x.double(), exact, centred=name in ("fastrbm", "rbms"))
+        for after, before, move in zip(got, exact, moves, strict=True):
+            rounding = torch.finfo(torch.float32).eps * before.norm()
+            assert (after - before - move).norm() < tolerance * move.norm() + rounding
 
 
 def bench_step(work: str, shape: Shape, name: str, device: torch.device, timer: Any) -> None:

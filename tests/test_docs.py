@@ -9,6 +9,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -18,15 +19,48 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+# What each page's examples leave behind, as expressions in their own names.
+OUTCOMES = {
+    "README.md": [
+        "features.shape == (1797, 32) and rbm.score(X > 0.5) > -21",
+        "network(torch.tensor(X).float()).shape == (1797, 16)",
+    ],
+    "api.md": [
+        "np.square(relu.inverse_transform(codes) - X).mean() < 0.2 * X.var(0).mean()",
+        "bernoulli.score(X > 0.5) > -22 and layer.score(X[:, :32], X[:, 32:]) > 0.1",
+    ],
+    "backend.md": [
+        "log.shape[0] == 10 and log[-1, 0] < log[0, 0]",
+        "set(hidden.unique().tolist()) == {0, 1} and not torch.equal(visible, data.round())",
+    ],
+    "files.md": [
+        "np.allclose(inputs, [[0, 1], [0.2, 0]]) and np.array_equal(later, inputs)",
+        "np.allclose(pixels, [[0, 255], [51, 0]])",
+    ],
+    "likelihood.md": [
+        "log_z.exact and log_z.lower == log_z.value == log_z.upper and per_row.mean() > -21",
+        "np.abs(samples.mean(0) - X.mean(0)).mean() < 0.06",
+        "np.array_equal(bottom_halves[:, :32], X[:5, :32]) and np.abs(bottom_halves - X[:5]).mean() < 0.15",
+    ],
+    "pretraining.md": [
+        "(predicted == y).mean() > 0.6",
+        "(autoencoder(torch.tensor(X).float()) - torch.tensor(X)).square().mean() < -stack.score(X)",
+    ],
+    "scaling.md": ["model.n_iter_ == 3 and -model.score(X) < 0.3 * X.var(0).mean()"],
+}
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
-def test_a_pages_examples_run(page, tmp_path, monkeypatch):
+def test_a_pages_examples_do_what_it_says(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks, names = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL), {}
-    for block in blocks:
+    np.random.seed(0)
+    torch.manual_seed(0)
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(compile(block, page.name, "exec"), names)
-    assert len(names) > 2
+    assert [outcome for outcome in OUTCOMES[page.name] if not eval(outcome, {"np": np, "torch": torch}, names)] == []
 
 
 @pytest.mark.parametrize("script", sorted((ROOT / "docs" / "examples").glob("*.py")), ids=lambda script: script.name)
