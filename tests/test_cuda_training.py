@@ -113,8 +113,9 @@ def test_a_batch_that_overflows_changes_no_parameter(
     job, operation = two_teams(request, kind, rule=rule)
     call = Maker(job).call(1, rows=20, chains=min(job.chains, 20))
     call.data[call.order[-1], -1] = value
-    got, _ = checks.run_fenced(operation, call)
+    got, log = checks.run_fenced(operation, call)
     assert all(map(torch.equal, got.state[:7], call.state[:7]))
+    assert log[0, 0].isnan() if kind == "steps" else not log[0]
 
 
 def test_a_skipped_step_leaves_nothing_behind(request: pytest.FixtureRequest) -> None:

@@ -32,7 +32,7 @@ DEVICE Step joint_step(float numerator, float denominator, float squared_length,
 DEVICE bool can_apply(float error, Step up, Step down) { return isfinite(error) && up.is_finite() && down.is_finite(); }
 
 DEVICE void write_log(float* row, float error, Step up, Step down) {
-  row[LOG_ERROR] = error;
+  row[LOG_ERROR] = can_apply(error, up, down) ? error : bits_to_float(0x7FC00000);  // NaN marks a skipped step
   row[LOG_STEPS] = up.size;
   row[LOG_STEPS + 1] = down.size;
   row[LOG_NUMERATORS] = up.numerator;
