@@ -26,6 +26,7 @@ def _checked_steps(job, arguments):
         assert (visible.dtype, hidden.dtype) == (job.visible_type, job.hidden_type)
         assert visible.is_contiguous() and 0 < len(visible) <= job.chains
         assert (tempering is not None, clamped is not None) == (job.tempered, job.clamped)
+        assert all(tensor.dtype == job.weight_type for tensor in tempering or ())
         return sweeps
     if job.operation == STEPS:
         data, second_layer, order, schedule = arguments[:4]
@@ -37,6 +38,7 @@ def _checked_steps(job, arguments):
     assert data.dtype == job.visible_type and data.is_contiguous()
     assert getattr(second_layer, "dtype", None) == job.hidden_type
     assert order.dtype == torch.int64 and order.is_contiguous() and len(order) <= job.rows * len(schedule)
+    assert schedule.dtype == job.weight_type and schedule.is_contiguous()
     assert (arguments[-1] is not None) == job.distributed
     return len(schedule)
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from fastrbm import ReluRBM, ops
+from fastrbm.ops import library
 from fastrbm.runtime import arrays
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -111,6 +112,16 @@ def test_a_fault_in_any_argument_is_refused_before_anything_changes(name, fault)
         with pytest.raises(error, match=fault if fault != "device" else "is on"):
             getattr(ops, name)(*structure.unflatten([*flat[:index], spoil(flat[index]), *flat[index + 1 :]]))
     torch.testing.assert_close(leaves(flat), leaves(calls()[name]), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["adaptive_steps", "weighted_updates"])
+def test_a_32_bit_order_reaches_the_route_as_64_bits(name, monkeypatch):
+    """A kernel is built for one type of index, and would misread another."""
+    launched = []
+    monkeypatch.setattr(library, "operation_for", lambda job: lambda *given: launched.extend(given) or given[0])
+    data, order, *rest = calls()[name]
+    getattr(ops, name)(data, order.int(), *rest)
+    assert [tensor.dtype for tensor in leaves(launched) if tensor.shape == order.shape] == [torch.int64]
 
 
 def test_impossible_calls_are_refused():

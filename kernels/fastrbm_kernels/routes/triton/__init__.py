@@ -1,16 +1,13 @@
 """Triton kernels that run many steps in one launch. Triton is imported when one is prepared, not here."""
 
-import os
-import shutil
-import sysconfig
 from importlib import import_module
-from importlib.util import find_spec
 
 import torch
 
 from fastrbm_kernels.job import PASSES, STEPS, SWEEPS, UPDATES, Card, Job
 from fastrbm_kernels.route import Operation, Route
 from fastrbm_kernels.routes.triton.plan import Plan, plan_for, variants_for
+from fastrbm_kernels.toolchain import triton_missing
 
 _OPERATIONS = {
     PASSES: ("adaptive", "AdaptivePasses"),
@@ -28,13 +25,7 @@ class TritonRoute(Route):
     def unavailable(self, card: Card | None) -> str | None:
         if card is None or card.capability < 80:
             return "it needs an NVIDIA GPU of sm_80 or later"
-        if find_spec("triton") is None:
-            return "Triton is not installed"
-        if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-            return "Triton needs a C compiler"
-        if not os.path.exists(os.path.join(sysconfig.get_path("include", "posix_prefix"), "Python.h")):
-            return "Triton needs Python's C headers"
-        return None
+        return triton_missing()
 
     def refuses(self, job: Job) -> str | None:
         if job.weight_type != torch.float32:
