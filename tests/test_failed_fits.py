@@ -11,7 +11,7 @@ from sklearn.exceptions import NotFittedError
 from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluLayer, ReluRBM
 from fastrbm.errors import DivergenceError
 from fastrbm.storage import format1
-from fastrbm.training import loop
+from fastrbm.training import loop, validation
 from fastrbm_kernels import select
 from fastrbm_kernels.job import STEPS, SWEEPS
 
@@ -110,6 +110,45 @@ def test_a_fit_that_diverges_at_once_keeps_its_starting_parameters():
     with pytest.raises(DivergenceError):
         model.fit(DATA * 1e30)
     assert model.n_iter_ == 0 and np.isfinite(model.components_).all()
+
+
+def test_a_second_fit_that_diverges_at_once_leaves_the_first():
+    model = ReluRBM(6, **SHORT).fit(DATA)
+    before = model.transform(DATA)
+    with pytest.raises(DivergenceError):
+        model.set_params(rule="published").fit(DATA * 1e30)
+    np.testing.assert_array_equal(model.transform(DATA), before)
+
+
+def stopped_while_scoring(model, monkeypatch, at_epoch):
+    check = validation.check
+
+    def fail(learner, data, progress):
+        if progress.epoch + 1 == at_epoch:
+            raise MemoryError
+        return check(learner, data, progress)
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(validation, "check", fail)
+        model.fit(DATA, TARGETS)
+    return model
+
+
+@pytest.mark.parametrize("at_epoch", [2, 4])
+@pytest.mark.parametrize("name", ["relu", "layer", "bernoulli"])
+def test_a_fit_that_fails_while_scoring_resumes_bit_for_bit(name, at_epoch, monkeypatch):
+    model = stopped_while_scoring(clone(MODELS[name]), monkeypatch, at_epoch).resume(DATA, TARGETS)
+    whole = clone(model).fit(DATA, TARGETS)
+    np.testing.assert_array_equal(model.components_, whole.components_)
+    assert model.history_ == whole.history_
+
+
+@pytest.mark.parametrize("name", ["relu", "layer", "bernoulli"])
+def test_resume_goes_on_from_an_edit(name, monkeypatch):
+    edited, plain = (stopped_while_scoring(clone(MODELS[name]), monkeypatch, at_epoch=3) for _ in range(2))
+    edited.intercept_hidden_ += 30
+    gap = edited.resume(DATA, TARGETS).intercept_hidden_ - plain.resume(DATA, TARGETS).intercept_hidden_
+    assert gap.mean() > 10
 
 
 def test_a_bernoulli_model_trains_on_after_it_diverged(monkeypatch):

@@ -159,3 +159,14 @@ def test_what_no_route_can_take_is_refused_before_any_launch(wide, monkeypatch):
     with pytest.raises(ValueError, match="at most 100 chains"):
         wide.sample(60, n_steps=1, n_temperatures=2)
     assert not any(request.job.tempered or request.job.operation != SWEEPS for request in requests)
+
+
+def test_counts_may_be_numpy_integers():
+    counts = {"n_components": 4, "n_temperatures": 2, "n_chains": 20, "gibbs_steps": 2, "batch_size": 16, "n_iter": 2}
+    plain, numpy = (
+        BernoulliRBM(random_state=0, **{name: kind(count) for name, count in counts.items()})
+        .fit(BITS)
+        .sample(kind(3), n_steps=kind(2), n_temperatures=kind(2))
+        for kind in (int, np.int64)
+    )
+    np.testing.assert_array_equal(plain, numpy)

@@ -37,6 +37,9 @@ from fastrbm.training.progress import Progress, planned
 from fastrbm_kernels.precision import full_precision
 from fastrbm_kernels.state import Parameters
 
+# Another machine's arithmetic may make a checkpoint's parameters seem changed by this share.
+_ROUNDING = 1e-5
+
 
 class LayerEstimator(BaseEstimator):
     _kind: ClassVar[str]  # its name in a model file
@@ -263,6 +266,8 @@ class LayerEstimator(BaseEstimator):
                 "These are not the data that the interrupted fit had. Pass the same rows in the same order, with the "
                 "same weights, validation rows and shards; or use partial_fit to go on with new data."
             )
+        elif not progress.finished and self._learner.was_edited(_ROUNDING):
+            self._learner.continue_with(settings, Run(data, progress))
         return progress
 
     def _assign(self, field: str, tensor: Tensor) -> None:

@@ -340,7 +340,10 @@ class DeepBeliefNetwork(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         return tags
 
     def _device(self, near: torch.device = CPU) -> torch.device:
-        """Moves all layers to one device."""
+        """Moves all layers to one device, once they are known to fit together."""
+        for below, above in pairwise(self.layers_):
+            if below._n_features_out != above.n_features_in_:
+                raise ValueError(f"A layer of {below._n_features_out} units feeds {above.n_features_in_} inputs.")
         for layer in self.layers_:
             near = layer._placed(near).parameters.weight.device
         return near

@@ -28,7 +28,9 @@ class Undo:
         self.attributes = None
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        # A run that diverges at once keeps its starting parameters, as its last good ones.
-        if error is not None and self.attributes is not None and not isinstance(error, DivergenceError):
+        if error is None or self.attributes is None:
+            return
+        # A first fit that diverges at once keeps its starting parameters, as its last good ones.
+        if "_learner" in self.attributes or not isinstance(error, DivergenceError):
             vars(self.model).clear()
             vars(self.model).update(self.attributes)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fastrbm.data.feed import Segment
@@ -78,15 +77,16 @@ class AdaptiveLearner(Learner):
         return replace(self, parameters=parameters, state=self.state and self.state._replace(**shared))
 
     def continue_under(self, rule: Rule, run: Run) -> None:
-        if self.state is not None and (rule.name != self.rule.name or self._was_edited()):
+        if self.state is not None and (rule.name != self.rule.name or self.was_edited()):
             self.state = None
         self.rule = rule
         self.rescale(run, fresh=False)
 
-    def _was_edited(self) -> bool:
+    def was_edited(self, tolerance: float = 0.0) -> bool:
         if edits.surely_unedited(self.parameters):
             return False
-        return not all(map(torch.equal, self.parameters, self.unscaled_parameters()))
+        pairs = zip(self.parameters, self.unscaled_parameters(), strict=True)
+        return not all((own - trained).abs().max() <= tolerance * trained.abs().max() for own, trained in pairs)
 
     def suits(self, mean: Tensor, scale: Tensor) -> bool:
         """Whether a stream is still near the centre and scale that its earlier chunks gave."""

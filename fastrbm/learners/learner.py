@@ -125,6 +125,10 @@ class Learner(ABC):
         """A learner with a user's parameters. It keeps the training state if that still fits their shapes."""
 
     @abstractmethod
+    def was_edited(self, tolerance: float = 0.0) -> bool:
+        """Whether `parameters` differ from what training left, by more than this share of their size."""
+
+    @abstractmethod
     def continue_with(self, settings: Any, run: Run) -> None:
         """Prepares for more data, under settings that may have changed."""
 

@@ -100,9 +100,16 @@ class PcdLearner(Learner):
             replace(self, parameters=parameters) if same_shapes(parameters, self.parameters) else PcdLearner(parameters)
         )
 
+    def was_edited(self, tolerance: float = 0.0) -> bool:
+        if edits.surely_unedited(self.parameters):
+            return False
+        if self.signature is None:
+            return True
+        return not abs(self._signature() - self.signature) <= tolerance * float(self.parameters.weight.norm())
+
     def continue_with(self, settings: PcdSettings, run: Run) -> None:
         self.moments = merged(self.moments, run.data.summaries[0])
-        if not edits.surely_unedited(self.parameters) and self._signature() != self.signature:
+        if self.was_edited():
             self.unaveraged = None
         if self.chains is None:
             seed = run.timeline.seed

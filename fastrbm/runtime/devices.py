@@ -32,7 +32,7 @@ def home_of(data: Any) -> torch.device:
 
 def resolve_device(name: str | torch.device, near: Iterable[torch.device] = (), required: bool = True) -> torch.device:
     """The name "auto" means the first GPU among `near`, else the current one. So does a missing GPU not `required`."""
-    if name == "auto" or (not required and _is_missing(torch.device(name))):
+    if name == "auto":
         default = "cuda" if torch.cuda.is_available() else "cpu"
         name = next((device for device in near if device.type == "cuda"), default)
     try:
@@ -43,6 +43,8 @@ def resolve_device(name: str | torch.device, near: Iterable[torch.device] = (), 
         return CPU
     if device.type != "cuda":
         raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N'; got {name!r}.")
+    if _is_missing(device) and not required:
+        return resolve_device("auto", near)
     if _is_missing(device):
         raise ValueError(
             f"device={name!r} was asked for, but PyTorch {torch.__version__} sees {torch.cuda.device_count()} CUDA "

@@ -48,10 +48,13 @@ class Loop:
         with deferred_signals() as stop, bar, closing(self._feeds()) as feeds:
             try:
                 for feed in feeds:
-                    self._last_good = [(tensor, tensor.clone()) for tensor in self.stepper.before_steps()]
-                    for segment, fractions, steps_done in self._segments_until_a_wait(feed):
-                        self._logs.append(self.stepper.advance(segment, fractions, steps_done))
-                    self._count_queued_steps()
+                    if self.progress.step == self.progress.steps_per_epoch:  # an earlier run failed while scoring
+                        self._end_epoch(is_latest=True)
+                    else:
+                        self._last_good = [(tensor, tensor.clone()) for tensor in self.stepper.before_steps()]
+                        for segment, fractions, steps_done in self._segments_until_a_wait(feed):
+                            self._logs.append(self.stepper.advance(segment, fractions, steps_done))
+                        self._count_queued_steps()
                     self._show(bar)
                     if self._checkpoint_or_stop(stop):
                         break

@@ -94,7 +94,7 @@ class Job(NamedTuple):
 
 def size_class(count: int) -> int:
     """The next power of two, so that a new batch size is seldom a new job."""
-    return 1 << max(count - 1, 0).bit_length()
+    return 1 << max(int(count) - 1, 0).bit_length()
 
 
 @lru_cache(maxsize=256)
