@@ -1,4 +1,4 @@
-"""Pictures of a model. Each function returns a matplotlib figure, and needs no display."""
+"""Pictures of a model and its samples. Each function returns a matplotlib figure, and needs no display."""
 
 import math
 from collections.abc import Callable
@@ -8,18 +8,22 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastrbm.comparison import Comparison, Sides
 from fastrbm.data.sources import open_source
 
 try:
+    from matplotlib.colors import LogNorm
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 except ImportError as error:
     raise ImportError("Pictures need matplotlib: pip install matplotlib, or install fastrbm's plot extra.") from error
 
-__all__ = ["curves", "filters", "reconstructions", "samples"]
+__all__ = ["comparison", "curves", "filters", "reconstructions", "samples"]
 
 Shape = tuple[int, ...] | None
 _ACROSS = 12
+_MOST_POINTS = 2000
+_SAMPLES_COLOUR, _DATA_COLOUR = "#d55e00", "#0072b2"  # told apart with any colour vision
 _CURVES = {
     "reconstruction error": ("error",),
     "step size": ("step_size", "visible_step_size"),
@@ -28,8 +32,8 @@ _CURVES = {
 }
 
 
-def _canvas(figure: Any, height: float) -> Any:
-    return Figure(figsize=(9, height), dpi=110, layout="constrained") if figure is None else figure
+def _canvas(figure: Any, height: float, width: float = 9) -> Any:
+    return Figure(figsize=(width, height), dpi=110, layout="constrained") if figure is None else figure
 
 
 def _layers(model: Any) -> list[Any]:
@@ -149,6 +153,93 @@ def curves(model: Any, figure: Any = None) -> Any:
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
         if len(axes.lines) > 1:
             axes.legend(fontsize="small")
+    return figure
+
+
+def _blank(axes: Any, reason: str) -> None:
+    axes.text(0.5, 0.5, reason, ha="center", va="center", color="0.4", transform=axes.transAxes)
+    axes.set(xticks=[], yticks=[])
+
+
+def _agreement(axes: Any, values: Sides, title: str) -> None:
+    """The samples' statistics against the data's, which are on the diagonal where they agree."""
+    axes.set(title=title, xlabel="data", ylabel="samples")
+    if not len(values.data):
+        return _blank(axes, "fewer than two\ncolumns vary")
+    low, high = float(np.min(values)), float(np.max(values))
+    margin = 0.04 * (high - low or abs(high) or 1)
+    limits = (low - margin, high + margin)
+    if len(values.data) > _MOST_POINTS:  # a density, in which the few strong pairs still show
+        density = {"gridsize": 70, "mincnt": 1, "norm": LogNorm(vmin=0.003), "cmap": "gray_r", "linewidths": 0.1}
+        axes.hexbin(values.data, values.samples, extent=limits * 2, **density)
+    else:
+        axes.scatter(values.data, values.samples, s=10, color="0.2", alpha=0.6, linewidths=0)
+    axes.plot(limits, limits, color=_DATA_COLOUR, linewidth=0.8)
+    axes.set(xlim=limits, ylim=limits)
+
+
+def _histograms(axes: Any, values: Sides, whole: bool = False) -> None:
+    """`whole` numbers get bins of a whole width, or some bins would hold more of them than others."""
+    both = np.concatenate(values)
+    if whole:
+        step = math.ceil((np.ptp(both) + 1) / 40)
+        edges = np.arange(both.min() - 0.5, both.max() + step, step)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    else:
+        margin = 1e-6 * np.abs(both).max() or 0.5  # so that equal values still span some bins
+        edges = np.linspace(both.min() - margin, both.max() + margin, 41)
+    for side, colour, label in ((values.data, _DATA_COLOUR, "data"), (values.samples, _SAMPLES_COLOUR, "samples")):
+        shares = np.histogram(side, edges)[0] / max(len(side), 1)
+        axes.stairs(shares, edges, fill=True, color=colour, alpha=0.55, label=label)
+    axes.set_ylabel("share of rows")
+    axes.legend(fontsize="small")
+
+
+def _components(axes: Any, result: Comparison, first: int) -> None:
+    """Two principal components from `first` on, or the histogram of the last one."""
+    shares = result.explained_variance[first : first + 2]
+    labels = [f"component {first + index + 1} ({share:.1%} of variance)" for index, share in enumerate(shares)]
+    axes.set(title="Principal components", **dict(zip(("xlabel", "ylabel"), labels, strict=False)))
+    if not labels:
+        return _blank(axes, "no more components" if len(result.explained_variance) else "the data do not vary")
+    if len(labels) == 1:
+        return _histograms(axes, Sides(*(side[:, first] for side in result.projections)))
+    # As many points of each side, in a mixed order, so that neither hides the other or looks wider for its number.
+    random, count = np.random.default_rng(0), min(_MOST_POINTS, max(min(map(len, result.projections)), 300))
+    made, real = (random.permutation(side)[:count, first : first + 2] for side in result.projections)
+    colours = np.repeat([_SAMPLES_COLOUR, _DATA_COLOUR], [len(made), len(real)])
+    order = random.permutation(len(colours))
+    axes.scatter(*np.concatenate([made, real])[order].T, c=colours[order], s=7, alpha=0.6, linewidths=0)
+    for colour, label in ((_DATA_COLOUR, "data"), (_SAMPLES_COLOUR, "samples")):
+        axes.scatter([], [], color=colour, s=20, label=label)
+    axes.legend(fontsize="small", handletextpad=0)
+
+
+def comparison(result: Comparison, figure: Any = None) -> Any:
+    """Samples against data: frequencies, pair covariances, nearest rows, principal components, and the figures.
+
+    Args:
+        result: From `fastrbm.compare`.
+        figure: A matplotlib figure or subfigure to draw in; by default a new one.
+
+    Example:
+        >>> X = np.random.default_rng(0).random((200, 16)) < 0.3
+        >>> fastrbm.plots.comparison(fastrbm.compare(X[:100], X[100:])).savefig("comparison.png")
+    """
+    if not isinstance(result, Comparison):
+        raise TypeError(f"Expected the result of fastrbm.compare(samples, data); got {type(result).__name__}.")
+    figure = _canvas(figure, 7.6, width=12)
+    (frequencies, pairs, nearest), (leading, following, table) = figure.subplots(2, 3)
+    _agreement(frequencies, result.frequencies, "Column frequencies" if result.binary else "Column means")
+    _agreement(pairs, result.covariances, "Pair covariances")
+    _histograms(nearest, result.distances, whole=result.binary)
+    unit = "columns that differ" if result.binary else "Euclidean distance"
+    nearest.set(title="Distance to the nearest (other) data row", xlabel=unit)
+    _components(leading, result, 0)
+    _components(following, result, 2)
+    text = f"{result}\n\nbaseline: the data against themselves"
+    table.text(0.45, 0.5, text, family="monospace", ha="center", va="center", ma="left", linespacing=1.7)
+    table.set_axis_off()
     return figure
 
 
