@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from scipy import sparse
 
 from .table import Flaw, Table, row_blocks
 
@@ -69,7 +70,7 @@ def check_cells(table: Table, positions: np.ndarray, can_drop: bool) -> None:
         flaw = table.flaws[column]
     elif table.values.dtype.kind == "f" and not (finite := np.isfinite(table.extremes[:, positions]).all(axis=0)).all():
         column = int(positions[finite.argmin()])
-        cells = np.concatenate([block[:, column].copy() for block in row_blocks(table.values)])
+        cells = column_values(table, column)
         row = np.isfinite(cells).argmin()
         flaw = Flaw(f"row {row}", str(cells[row]))
     else:
@@ -78,6 +79,12 @@ def check_cells(table: Table, positions: np.ndarray, can_drop: bool) -> None:
     cure = f"Pass --decimal '{flaw.decimal}' or correct the cell" if flaw.decimal else "Correct the cell"
     drop = f", or leave the column out with --drop {argument(table, [column])}" if can_drop else ""
     raise ValueError(f"{table.path}: {flaw.place}, {describe(table, column)} {cause}. {cure}{drop}.")
+
+
+def column_values(table: Table, position: int) -> np.ndarray:
+    if sparse.issparse(table.values):
+        return table.values[:, [position]].toarray().ravel()
+    return np.concatenate([block[:, position].copy() for block in row_blocks(table.values)])
 
 
 def describe(table: Table, position: int) -> str:

@@ -11,6 +11,7 @@ from scipy import sparse
 from .columns import Selection, argument, check_cells, describe, match, select
 from .labels import find_labels
 from .table import LazyRows, Table, binary_options, dense_rows, narrowest_integer, row_blocks, row_slices
+from .weights import choose_column, find_column, from_column
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Preprocessing:
         threshold: Values above it become 1, and the others 0.
         image_shape: Of a row, if the file held pictures.
         read_options: Keywords of `read_table` for later files.
+        weight_column: The position of the rows' weights, if a column held them. It is among the `dropped`.
+        weight_file: The name of the file that held them otherwise. It is a record, and is never opened.
     """
 
     source_width: int
@@ -40,6 +43,8 @@ class Preprocessing:
     threshold: float | None = None
     image_shape: tuple[int, ...] | None = None
     read_options: dict[str, Any] = field(default_factory=dict)
+    weight_column: int | None = None
+    weight_file: str | None = None
 
     @classmethod
     def choose(
@@ -51,6 +56,7 @@ class Preprocessing:
         keep: Selection = (),
         scale: str | float | None = None,
         binarize: float | None = None,
+        weights: str | int | None = None,
     ) -> Self:
         """Fits the steps to a training table, or raises a ValueError that names the options it needs.
 
@@ -61,6 +67,7 @@ class Preprocessing:
             keep: Columns to learn from although they look like labels.
             scale: "minmax", "standard", or a number to divide by.
             binarize: A threshold, above which a value becomes 1.
+            weights: The name or position of a column of row weights, which is then not a feature.
 
         Example:
             >>> table = fastrbm.files.Table("rows", np.array([[0.0, 255], [51, 0]]))
@@ -74,15 +81,21 @@ class Preprocessing:
         dropped, insisted = select(table, drop, "--drop"), select(table, keep, "--keep")
         if both := sorted(dropped & insisted):
             raise ValueError(f"{table.path}: {describe(table, both[0])} is given to both --drop and --keep.")
+        weight_column = None if weights is None else choose_column(table, weights)
+        if weight_column is not None:
+            if weight_column in insisted:
+                raise ValueError(
+                    f"{table.path}: {describe(table, weight_column)} is given to both --weights and --keep."
+                )
+            dropped.add(weight_column)
         width = table.shape[1]
         labels = find_labels(table, np.delete(np.arange(width), list(dropped)), insisted)
         # Fitted as if the labels were dropped, so that one message can name all the options needed.
         self = cls(width, table.columns, tuple(sorted(dropped | set(labels))), binary_model, scale=scale)
         kept = self._kept
         if not len(kept):
-            raise ValueError(
-                _label_message(table, labels) + "." if labels else f"{table.path}: --drop leaves no column."
-            )
+            cause = "--drop leaves no column" if weights is None else "no column is left beside the weights"
+            raise ValueError(_label_message(table, labels) + "." if labels else f"{table.path}: {cause}.")
         check_cells(table, kept, can_drop=True)
 
         spins = binary_model and scale is None and binarize is None and _are_spins(table, kept)
@@ -90,6 +103,7 @@ class Preprocessing:
         self = replace(
             self,
             spins=spins,
+            weight_column=weight_column,
             offset=offset,
             divisor=divisor,
             threshold=0.0 if spins else None if binarize is None else float(binarize),
@@ -124,7 +138,7 @@ class Preprocessing:
             >>> steps.apply(table).shape
             (2, 2)
         """
-        positions = match(table, self.source_columns, self.source_width, self._kept)
+        positions = self._positions(table)
         check_cells(table, positions, can_drop=False)
         if misfit := self._misfit(table, positions):
             raise ValueError(f"{table.path}: {misfit}. Give it values in the units of the training file.")
@@ -151,6 +165,22 @@ class Preprocessing:
         for rows in row_slices(shape):
             result[rows] = lazy[rows]
         return result
+
+    def weights(self, table: Table) -> np.ndarray | None:
+        """Each row's weight, for `sample_weight`. None unless a column held them in training, and this table has it.
+
+        Args:
+            table: As for `apply`.
+
+        Example:
+            >>> table = fastrbm.files.Table("rows", np.array([[0, 1, 30], [1, 0, 2]]), ("a", "b", "count"))
+            >>> fastrbm.files.Preprocessing.choose(table, binary_model=True, weights="count").weights(table)
+            array([30.,  2.])
+        """
+        position = find_column(table, self.source_columns, self.source_width, self.weight_column)
+        if position is None or (sparse.issparse(table.values) and not table.extremes[:, position].any()):
+            return None  # a sparse file leaves a column out by storing nothing in it
+        return from_column(table, position)
 
     def restore(self, values: Any) -> np.ndarray:
         """Samples in the training file's units. Binarized values stay 0 and 1: the threshold cannot be undone.
@@ -181,7 +211,9 @@ class Preprocessing:
             >>> steps.to_dict()["source_width"]
             2
         """
-        return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
+        # Without the unused names for weights, version 0.1.0 can still apply the steps.
+        used = {name: value for name, value in asdict(self).items() if value is not None or "weight" not in name}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in used.items()}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
@@ -202,6 +234,13 @@ class Preprocessing:
     @property
     def _kept(self) -> np.ndarray:
         return np.delete(np.arange(self.source_width), list(self.dropped))
+
+    def _positions(self, table: Table) -> np.ndarray:
+        """Where a table has the model's inputs."""
+        by_name = self.source_columns and table.columns
+        if self.weight_column is not None and not by_name and table.shape[1] == self.source_width - 1:
+            return self._kept - (self._kept > self.weight_column)  # it lacks only the weights
+        return match(table, self.source_columns, self.source_width, self._kept)
 
     def _scaling(self) -> tuple[np.ndarray, np.ndarray]:
         """The offset and divisor of each kept column."""
