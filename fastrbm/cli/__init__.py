@@ -4,10 +4,10 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from fastrbm.cli.options import build_parser
+from fastrbm.cli.report import as_text
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if report and options.json:
             print(json.dumps(report))
         elif report:
-            print("\n".join(_lines({name.replace("_", " "): value for name, value in report.items()})))
+            print(as_text(report))
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes at exit
@@ -33,18 +33,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(json.dumps({"error": str(error)}))
         return 1
     return 1 if report.get("faults") else 0
-
-
-def _lines(report: dict[str, Any], indent: str = "") -> Iterator[str]:
-    for name, value in report.items():
-        if value and isinstance(value, dict):
-            yield f"{indent}{name}:"
-            yield from _lines(value, indent + "  ")
-        else:
-            yield f"{indent}{name}: {_shown(value)}"
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, (list, dict)):
-        return ", ".join(map(_shown, value)) or "none"
-    return f"{value:.5g}" if isinstance(value, float) else str(value)

@@ -1,9 +1,32 @@
 """The commands and their options."""
 
 import argparse
-from typing import Any
+from typing import Any, NamedTuple
 
 import fastrbm
+
+
+class Setting(NamedTuple):
+    """An option of `train` that sets a parameter of BernoulliRBM."""
+
+    parameter: str
+    interval: str | None  # None for a count
+    help: str
+
+
+BERNOULLI_SETTINGS = {
+    "learning_rate": Setting("learning_rate", "(0, inf)", "at the start; it then decays (default: chosen for you)"),
+    "sweeps": Setting("gibbs_steps", None, "Gibbs sweeps for each update (5, or 1 with --learning-rate)"),
+    "chains": Setting("n_chains", None, "persistent chains (default: chosen from the batch size)"),
+    "temperatures": Setting("n_temperatures", None, "above 1, the rungs of parallel tempering (1)"),
+    "beta": Setting("beta", "(0, 1]", "the weight of the newest chain statistic in its running average (1)"),
+    "l1": Setting("l1", "[0, inf)", "a prior that makes small weights exactly 0 (0)"),
+    "l2": Setting("l2", "[0, inf)", "a prior that shrinks the weights (0)"),
+}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _widths(text: str) -> list[int]:
@@ -51,6 +74,15 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("-o", "--output", metavar="PATH", required=required, help=what)
         sub.add_argument("--force", "--overwrite", action="store_true", help="replace what is already there")
 
+    def reads_weights(group: Any) -> None:
+        group.add_argument("--weights-file", metavar="FILE", help="one column, with a weight for each row")
+
+    def draws_samples(sub: argparse.ArgumentParser, count: int) -> None:
+        sub.add_argument(
+            "-n", "--n-samples", "--count", type=int, default=count, metavar="N", help=f"how many samples ({count})"
+        )
+        sub.add_argument("--seed", type=int, metavar="N", help="one seed gives one result")
+
     train = command("train", "Train a model on a file.")
     reading = reads_data(train)
     columns: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "COLUMN"}
@@ -59,6 +91,9 @@ def build_parser() -> argparse.ArgumentParser:
     reading.add_argument("--scale", metavar="HOW", help="minmax, standard, or a number to divide by")
     reading.add_argument("--binarize", type=float, metavar="T", help="1 above this threshold, else 0")
     reading.add_argument("--width", type=int, metavar="N", help="a LIBSVM file's columns, if later files use more")
+    weights = reading.add_mutually_exclusive_group()
+    weights.add_argument("--weights", metavar="COLUMN", help="a column of row weights, which is then not a feature")
+    reads_weights(weights)
     train.add_argument(
         "--model", choices=("relu", "bernoulli"), help="default: bernoulli for 0/1 or ±1 data, else relu"
     )
@@ -70,6 +105,10 @@ def build_parser() -> argparse.ArgumentParser:
     train.add_argument("--resume", action="store_true", help="finish the interrupted run in the model file")
     train.add_argument("--checkpoint-seconds", type=float, default=60, metavar="S", help="how often to save (60)")
     train.add_argument("--quiet", action="store_true", help="no progress bar")
+    bernoulli = train.add_argument_group("a Bernoulli model, or every layer of a Bernoulli stack")
+    for name, setting in BERNOULLI_SETTINGS.items():
+        kind, metavar = (float, "X") if setting.interval else (int, "N")
+        bernoulli.add_argument(flag(name), type=kind, metavar=metavar, help=setting.help)
 
     table = ".npy, .csv or .tsv; without it, CSV goes to standard output"
     transform = reads_model(command("transform", "Compute a file's hidden features."))
@@ -77,9 +116,13 @@ def build_parser() -> argparse.ArgumentParser:
     writes(transform, table)
 
     sample = reads_model(command("sample", "Draw examples from a Bernoulli model."))
-    sample.add_argument("-n", "--n-samples", "--count", type=int, default=100, metavar="N", help="how many (100)")
-    sample.add_argument("--seed", type=int, metavar="N", help="one seed gives one result")
+    draws_samples(sample, 100)
     writes(sample, table)
+
+    compare = reads_model(command("compare", "Compare a Bernoulli model's samples with a file's rows."))
+    reads_weights(reads_data(compare))
+    draws_samples(compare, 1000)
+    writes(compare, "a picture of the comparison (.png, .pdf or .svg)")
 
     reads_data(reads_model(command("score", "Measure a model on a file: log-likelihood or reconstruction error.")))
 
