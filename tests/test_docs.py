@@ -33,6 +33,10 @@ OUTCOMES = {
         "log.shape[0] == 10 and log[-1, 0] < log[0, 0]",
         "set(hidden.unique().tolist()) == {0, 1} and not torch.equal(visible, data.round())",
     ],
+    "checking-samples.md": [
+        "result.pair_correlation.value > 0.8 and abs(independent.pair_correlation.value) < 0.2",
+        "independent.frequency_gap.value == 0 and independent.nearest_distance.value > result.nearest_distance.value",
+    ],
     "files.md": [
         "np.allclose(inputs, [[0, 1], [0.2, 0]]) and np.array_equal(later, inputs)",
         "np.allclose(pixels, [[0, 255], [51, 0]])",
