@@ -10,7 +10,7 @@ from sklearn.exceptions import NotFittedError
 
 from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluLayer, ReluRBM
 from fastrbm.errors import DivergenceError
-from fastrbm.storage import format1
+from fastrbm.storage import layout
 from fastrbm.training import loop, validation
 from fastrbm_kernels import select
 from fastrbm_kernels.job import STEPS, SWEEPS
@@ -49,7 +49,7 @@ def fail_in_launch(monkeypatch, number=1):
 
 def contents(model):
     tensors = {}
-    description = repr(format1.describe(model._saved(), tensors))
+    description = repr(layout.describe(model._saved(), tensors))
     return description, {name: tensor.cpu().numpy().copy() for name, tensor in tensors.items()}
 
 

@@ -12,7 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from fastrbm import ReluLayer, load
+from fastrbm import BernoulliRBM, ReluLayer, load
 from fastrbm.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastrbm.TrainingWarning")
@@ -46,6 +46,12 @@ def contents(path):
     return json.loads(tensors.pop("description").numpy().tobytes()), tensors
 
 
+def without_new_settings(value):
+    if isinstance(value, dict):
+        return {key: without_new_settings(item) for key, item in value.items() if (key, item) != ("jumps", "auto")}
+    return [without_new_settings(item) for item in value] if isinstance(value, list) else value
+
+
 def test_every_file_is_tested():
     assert sorted(path.stem for path in FOLDER.glob("*.safetensors")) == sorted(INTERRUPTED + AT_REST)
 
@@ -65,13 +71,24 @@ def test_a_file_gives_the_outputs_of_its_release(name):
 def test_saving_it_again_loses_nothing(name, tmp_path):
     load(path_of(name), "cpu").save(tmp_path / "again")
     (description, tensors), (new_description, new_tensors) = contents(path_of(name)), contents(tmp_path / "again")
-    np.testing.assert_equal(new_description, description)
+    np.testing.assert_equal(without_new_settings(new_description), description)
     torch.testing.assert_close(new_tensors, tensors, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", INTERRUPTED)
-def test_an_interrupted_fit_finishes_as_its_release_finished_it(name):
+def test_an_interrupted_fit_finishes(name):
     model = load(path_of(name), "cpu").resume(DATA, DATA[:, :3])
+    assert model.n_iter_ == 4 and not np.array_equal(outputs(model), EXPECTED[name])
+    np.testing.assert_allclose(outputs(model), EXPECTED[f"{name} finished"], atol=0.05)
+
+
+@pytest.mark.parametrize("name", INTERRUPTED)
+def test_without_jumps_it_finishes_as_its_release_finished_it(name):
+    model = load(path_of(name), "cpu")
+    for layer in getattr(model, "_layers", [model]):
+        if isinstance(layer, BernoulliRBM):
+            layer.set_params(jumps=False)
+    model.resume(DATA, DATA[:, :3])
     assert model.n_iter_ == 4
     assert not np.array_equal(EXPECTED[f"{name} finished"], EXPECTED[name])
     np.testing.assert_allclose(outputs(model), EXPECTED[f"{name} finished"], atol=1e-4)

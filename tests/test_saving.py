@@ -12,7 +12,7 @@ from route_spy import spy_on_routes
 from sklearn.base import clone
 
 from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluLayer, ReluRBM, load
-from fastrbm.storage import format1
+from fastrbm.storage import layout
 from fastrbm.training import loop
 from fastrbm_kernels.job import SWEEPS
 
@@ -124,7 +124,7 @@ def test_damaged_foreign_and_newer_files_get_clear_errors(tmp_path, monkeypatch)
         with pytest.raises(ValueError, match="damaged"):
             load(path)
     with monkeypatch.context() as patch:
-        patch.setattr(format1, "VERSION", format1.VERSION + 1)
+        patch.setattr(layout, "VERSION", layout.VERSION + 1)
         model.save(path)
     with pytest.raises(ValueError, match="Upgrade fastrbm"):
         load(path)

@@ -31,7 +31,7 @@ from fastrbm.runtime.trees import map_tensors, tensors_in
 from fastrbm.storage import container
 from fastrbm.storage.container import FilePath
 from fastrbm.storage.saved import SavedModel
-from fastrbm.training.diagnostics import diagnose
+from fastrbm.training.diagnostics import worth_a_warning
 from fastrbm.training.loop import Loop
 from fastrbm.training.progress import Progress, planned
 from fastrbm_kernels.precision import full_precision
@@ -179,8 +179,11 @@ class LayerEstimator(BaseEstimator):
         return self._progress.epoch if self._progress else 0
 
     @property
-    def diagnostics_(self) -> dict[str, list[int]]:
-        """The "constant_features", and the "idle_units" (dead or saturated), as of the last finished fit."""
+    def diagnostics_(self) -> dict[str, Any]:
+        """The "constant_features", and the "idle_units" (dead or saturated), as of the last finished fit.
+
+        A BernoulliRBM adds its "jump_acceptance", and the "collapses" that training went back from.
+        """
         check_is_fitted(self)
         return self._progress.diagnostics if self._progress else {}
 
@@ -205,7 +208,7 @@ class LayerEstimator(BaseEstimator):
                     label = f"{type(self).__name__} {data.visible}x{data.hidden}" if self.verbose else None
                     Loop(self._learner, stepper, data, progress, call.checkpoints, undo.commit, label).run()
             if call.method != "partial_fit":
-                for finding in diagnose(self._learner, data, progress):
+                for finding in worth_a_warning(self._learner, data, progress):
                     warnings.warn(finding, TrainingWarning, stacklevel=3)
         return self
 

@@ -57,6 +57,8 @@ class BernoulliRBM(RbmEstimator):
         n_chains: Persistent chains, whatever the batch size.
         gibbs_steps: Sweeps for each update. "auto" is 5 with the automatic rate, and 1 with your own.
         n_temperatures: Above 1, the chains use parallel tempering with this many rungs.
+        jumps: Whether chains jump between modes, so that each mode gets its share. The weights then start from the
+            data, and an average of them settles at the end. "auto": with the automatic rate and no tempering.
         l1, l2: Priors on the weights. L1 is a soft threshold, so weights become exactly 0.
         centered: Whether the gradient is centred.
         averaging: Whether the model is a running average of the parameters. "auto": with the automatic rate and no L1.
@@ -92,6 +94,7 @@ class BernoulliRBM(RbmEstimator):
         n_chains: int | str = "auto",
         gibbs_steps: int | str = "auto",
         n_temperatures: int = 1,
+        jumps: bool | str = "auto",
         l1: float = 0.0,
         l2: float = 0.0,
         centered: bool = True,
@@ -112,6 +115,7 @@ class BernoulliRBM(RbmEstimator):
         self.n_chains = n_chains
         self.gibbs_steps = gibbs_steps
         self.n_temperatures = n_temperatures
+        self.jumps = jumps
         self.l1 = l1
         self.l2 = l2
         self.centered = centered

@@ -87,6 +87,8 @@ class Stepper(ABC):
     # A step's cost, from which the loop decides how often to wait for the device.
     products: int
     rows: int
+    # The final parameters are kept if their validation score is within this share of the best.
+    worth_of_the_end = 0.0
 
     @abstractmethod
     def before_steps(self) -> list[Tensor]:
@@ -99,6 +101,10 @@ class Stepper(ABC):
     @abstractmethod
     def epoch_figures(self, log_means: np.ndarray) -> dict[str, float]:
         """An epoch's history, from the mean of its rows of log."""
+
+    def diagnostics(self) -> dict[str, Any]:
+        """What there is to say of a finished fit, beyond its features and units."""
+        return {}
 
     def after_going_back(self) -> None:  # noqa: B027 (optional)
         """Those tensors have been put back after a failure."""

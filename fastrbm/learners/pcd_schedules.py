@@ -19,6 +19,9 @@ _AUTO_CHAINS = 128
 _FEWEST_ROWS_TO_HOLD_OUT = 30
 # With averaging, the rate falls only to this share of its start: the chains need it to keep moving.
 _FINAL_RATE = 0.5
+# The fraction of a fit at which it starts to settle, and its rate from there to the end as shares of the usual one.
+_SETTLE_FROM = 0.85
+_SETTLING_RATES = (0.2, 0.002)
 
 
 def _tabulate(name: str, schedule: Callable[[float], float], fractions: np.ndarray, interval: str) -> np.ndarray:
@@ -38,6 +41,7 @@ class PcdSchedules(Settings):
     n_chains: int | str
     gibbs_steps: int | str
     n_temperatures: int
+    jumps: bool | str
     l1: float
     l2: float
     centered: bool
@@ -55,6 +59,9 @@ class PcdSchedules(Settings):
         check_count("n_chains", self.n_chains, auto=True)
         check_count("gibbs_steps", self.gibbs_steps, auto=True)
         check_count("n_temperatures", self.n_temperatures)
+        check_choice("jumps", self.jumps, ("auto", True, False))
+        if self.chains_jump and self.n_temperatures > 1:
+            raise ValueError("Tempered chains cannot jump; leave either jumps or n_temperatures at its default.")
         check_number("l1", self.l1, "[0, inf)")
         check_number("l2", self.l2, "[0, inf)")
         check_choice("centered", self.centered, (True, False))
@@ -72,6 +79,26 @@ class PcdSchedules(Settings):
     def averages_parameters(self) -> bool:
         """An average would blur the exact zeros of an L1 prior, and a rate that the user gave means plain PCD."""
         return is_auto(self.learning_rate) and not self.l1 if is_auto(self.averaging) else bool(self.averaging)
+
+    @property
+    def chains_jump(self) -> bool:
+        return is_auto(self.learning_rate) and self.n_temperatures == 1 if is_auto(self.jumps) else bool(self.jumps)
+
+    @property
+    def guards_against_collapse(self) -> bool:
+        """A rate that the user gave is never changed."""
+        return is_auto(self.learning_rate)
+
+    @property
+    def settles(self) -> bool:
+        return self.chains_jump and self.averages_parameters
+
+    def settling(self, fractions: np.ndarray) -> np.ndarray:
+        """Which of these updates go on from the averaged parameters, at a rate that falls steeply.
+
+        A mode's log mass is a sum over all columns, so it is far noisier than any weight, and the average blurs it.
+        """
+        return (fractions >= _SETTLE_FROM) & self.settles
 
     @property
     def update_rule(self) -> UpdateRule:
@@ -131,5 +158,8 @@ class PcdSchedules(Settings):
         else:
             start = self._auto_rate(timeline, chains) if isinstance(rate, str) else rate
             rates = start * (1 - fractions * (1 - _FINAL_RATE * self.averages_parameters))
+        if self.settles:
+            slowing = np.exp(np.interp(fractions, (_SETTLE_FROM, 1), np.log(_SETTLING_RATES)))
+            rates = np.where(self.settling(fractions), rates * slowing, rates)
         betas = _tabulate("beta", beta, fractions, "[0, 1]") if callable(beta) else np.full(len(steps), beta)
         return np.stack([rates, np.where(steps == 0, 1, betas)]).astype(np.float32)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import fastrbm
-from fastrbm.storage import format1
+from fastrbm.storage import layout
 from fastrbm.storage.saved import SavedModel
 
 FilePath = str | os.PathLike[str]
@@ -38,11 +38,11 @@ def write(model: SavedModel, path: FilePath) -> None:
     """Writes beside the target and renames, so that a crash or a full disk leaves the previous file whole."""
     check_writable(path)
     tensors: dict[str, Tensor] = {}
-    description = json.dumps(format1.describe(model, tensors))
+    description = json.dumps(layout.describe(model, tensors))
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     metadata = {
         "format": "fastrbm",
-        "format_version": str(format1.VERSION),
+        "format_version": str(layout.VERSION),
         "checksum": _checksum(description, tensors),
     }
     # The description is a tensor since a long history would pass the format's limit on its header.
@@ -72,12 +72,12 @@ def read(path: FilePath) -> SavedModel:
         raise ValueError(f"{path} is damaged, or is not a fastrbm model file ({error}).") from None
     if metadata.get("format") != "fastrbm" or "description" not in tensors:
         raise ValueError(f"{path} is not a fastrbm model file, or is damaged. For bare weights, use from_parameters.")
-    if (version := metadata.get("format_version")) != str(format1.VERSION):
+    if (version := metadata.get("format_version")) not in [str(known + 1) for known in range(layout.VERSION)]:
         raise ValueError(
-            f"{path} has format version {version}, newer than the {format1.VERSION} that fastrbm "
+            f"{path} has format version {version}, newer than the {layout.VERSION} that fastrbm "
             f"{fastrbm.__version__} reads. Upgrade fastrbm."
         )
     description = tensors.pop("description").numpy().tobytes().decode(errors="replace")
     if metadata.get("checksum") != _checksum(description, tensors):
         raise ValueError(f"{path} is damaged: its contents do not match its checksum. Restore it from a copy.")
-    return format1.rebuild(json.loads(description), tensors)
+    return layout.rebuild(json.loads(description), tensors)

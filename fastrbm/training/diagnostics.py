@@ -1,15 +1,20 @@
 """What a user should know about a finished fit."""
 
 from fastrbm.data.training_set import TrainingSet
-from fastrbm.learners.learner import Learner, Run
+from fastrbm.learners.learner import Learner, Run, Stepper
 from fastrbm.training.progress import Progress
 
 
-def diagnose(learner: Learner, data: TrainingSet, progress: Progress) -> list[str]:
-    """Records the constant features and the idle units, and returns what deserves a warning."""
-    constant = data.summaries[0].constant.nonzero()[:, 0].tolist()
-    idle = learner.idle_units(data.probe(progress)[0])
-    progress.diagnostics = {"constant_features": constant, "idle_units": idle}
+def record(learner: Learner, stepper: Stepper, data: TrainingSet, progress: Progress) -> None:
+    progress.diagnostics = {
+        "constant_features": data.summaries[0].constant.nonzero()[:, 0].tolist(),
+        "idle_units": learner.idle_units(data.probe(progress)[0]),
+        **stepper.diagnostics(),
+    }
+
+
+def worth_a_warning(learner: Learner, data: TrainingSet, progress: Progress) -> list[str]:
+    constant, idle = (progress.diagnostics.get(name, []) for name in ("constant_features", "idle_units"))
     findings = []
     if 4 * len(constant) > data.visible:
         findings.append(

@@ -16,7 +16,7 @@ from fastrbm.errors import DivergenceError
 from fastrbm.learners.learner import Learner, Stepper
 from fastrbm.runtime import edits
 from fastrbm.runtime.pacing import steps_between_waits
-from fastrbm.training import validation
+from fastrbm.training import diagnostics, validation
 from fastrbm.training.progress import Progress
 from fastrbm.training.signals import StopRequest, deferred_signals
 
@@ -129,7 +129,7 @@ class Loop:
         self.learner.publish()
         check = validation.check(self.learner, self.data, progress)
         progress.end_epoch(figures | check.figures)
-        validation.act_on(check, self.learner, progress)
+        validation.act_on(check, self.learner, progress, self.stepper.worth_of_the_end)
 
     def _go_back(self) -> None:
         """In place, so that whoever else holds these tensors has the good values too."""
@@ -156,6 +156,9 @@ class Loop:
             stop.number = stop.number or signal_number
         if signal_number or overdue or self.progress.finished:
             self.stepper.join_ranks()
+            if self.progress.finished and not self.progress.open_ended:
+                self.learner.publish()
+                diagnostics.record(self.learner, self.stepper, self.data, self.progress)
             if checkpoints is not None:
                 self.learner.publish()
                 with ranks.together():

@@ -34,7 +34,7 @@ class Progress(Timeline):
     fingerprint: list[float] = field(default_factory=list)  # of the data
     log_sums: list[float] = field(default_factory=list)  # over this epoch so far
     history: dict[str, list[float]] = field(default_factory=dict)
-    diagnostics: dict[str, list[int]] = field(default_factory=dict)  # of the last finished fit
+    diagnostics: dict[str, Any] = field(default_factory=dict)  # of the last finished fit
 
     may_stop_early: bool = False
     held_rows_return: bool = False

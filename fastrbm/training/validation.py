@@ -64,7 +64,7 @@ def _finish_quickly_from(best: Best, learner: Learner, progress: Progress) -> No
     progress.may_stop_early = False
 
 
-def act_on(latest: Check, learner: Learner, progress: Progress) -> None:
+def act_on(latest: Check, learner: Learner, progress: Progress, worth_of_the_end: float) -> None:
     """Called after the epoch's figures are recorded."""
     if latest.row_scores is None:
         return
@@ -82,5 +82,6 @@ def act_on(latest: Check, learner: Learner, progress: Progress) -> None:
         progress.holding_out = progress.held_rows_return = False
         progress.best = None
     elif progress.finished:
-        learner.restore(progress.best.model_tensors)
+        if score < progress.best.score - worth_of_the_end * abs(progress.best.score):
+            learner.restore(progress.best.model_tensors)
         progress.best = None

@@ -1,4 +1,4 @@
-"""Format 1: every name in a model file. Fields may be renamed freely, but these strings never change."""
+"""Every name in a model file. Fields may be renamed freely, but these strings never change."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastrbm.learners.adaptive import AdaptiveLearner
+from fastrbm.learners.collapse import Guard
 from fastrbm.learners.learner import Learner
 from fastrbm.learners.moments import Moments
 from fastrbm.learners.pcd import Chains, PcdLearner
@@ -17,7 +18,8 @@ from fastrbm.storage.saved import SavedModel, Tabulated, schedule_points
 from fastrbm.training.progress import Best, Progress, RowScores
 from fastrbm_kernels.state import AdaptiveState, Parameters, Rule
 
-VERSION = 1
+# Format 2 only adds names that may be absent, so one reader serves both.
+VERSION = 2
 Json = dict[str, Any]
 Tensors = dict[str, Tensor]
 
@@ -25,6 +27,7 @@ Tensors = dict[str, Tensor]
 _PARAMETERS = {"weight": "weight", "visible_bias": "visible_bias", "hidden_bias": "hidden_bias"}
 _UNAVERAGED = {"weight": "live.weight", "visible_bias": "live.visible_bias", "hidden_bias": "live.hidden_bias"}
 _STATISTICS = {"weight": "weight_average", "visible_bias": "visible_average", "hidden_bias": "hidden_average"}
+_GUARD = {"weight": "guard.weight", "visible_bias": "guard.visible_bias", "hidden_bias": "guard.hidden_bias"}
 _CHAINS = {"hidden": "chains", "rng": "rng", "data_mean": "data_mean"}
 _ROW_SCORES = {"validation": "best.validation_score", "training": "best.training_score"}
 _ADAPTIVE_STATE = {
@@ -126,17 +129,22 @@ def _write_pcd(learner: PcdLearner) -> tuple[Json, dict[str, Any]]:
         **_named(learner.chains, _CHAINS),
         **_named(learner.chains and learner.chains.statistics, _STATISTICS),
         **_named(learner.unaveraged, _UNAVERAGED),
+        **_named(learner.guard and learner.guard.best, _GUARD),
+        "guard.collapses": learner.guard and learner.guard.collapses,
     }
 
 
 def _read_pcd(facts: Json, tensors: Tensors) -> dict[str, Any]:
-    chains = None
+    chains = guard = None
+    if "guard.weight" in tensors:
+        guard = Guard(Parameters(**_fields(tensors, _GUARD)), collapses=tensors["guard.collapses"])
     if "chains" in tensors:
         chains = Chains(statistics=Parameters(**_fields(tensors, _STATISTICS)), **_fields(tensors, _CHAINS))
     return {
         "moments": _moments(tensors.get("moments")),
         "chains": chains,
         "unaveraged": Parameters(**_fields(tensors, _UNAVERAGED)) if "live.weight" in tensors else None,
+        "guard": guard,
         "ladders": tensors.get("ladder"),
         "tempering_route": facts.get("tempering_route"),
         "signature": facts.get("signature"),

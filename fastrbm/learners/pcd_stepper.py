@@ -1,0 +1,190 @@
+"""Takes a Bernoulli RBM's updates, with the jumps, exchanges, averages and checks between their launches."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrbm.data.feed import Segment
+from fastrbm.data.shuffle import Batching
+from fastrbm.inference.jumps import Jumper
+from fastrbm.inference.sampling import Sampler
+from fastrbm.inference.sweeps import checked_sweeps_job
+from fastrbm.inference.tempering import Exchange
+from fastrbm.learners.collapse import Guard
+from fastrbm.learners.learner import Run, Stepper
+from fastrbm.learners.pcd_launches import JUMP_EVERY, launches
+from fastrbm.learners.pcd_schedules import PcdSchedules
+from fastrbm.ops.checks import check_chains, check_state
+from fastrbm.runtime.devices import upload
+from fastrbm.runtime.seeds import Purpose, generator, seed_from
+from fastrbm_kernels.job import updates_job
+from fastrbm_kernels.state import Parameters, WeightedState
+
+if TYPE_CHECKING:
+    from fastrbm.learners.pcd import PcdLearner
+
+# A jump is proposed from so many training rows, and so many of the model's own states.
+ANCHORS = 128
+SCOUTS, SCOUT_SWEEPS = 64, 3
+
+
+class PcdStepper(Stepper):
+    def __init__(self, learner: "PcdLearner", settings: PcdSchedules, run: Run) -> None:
+        assert learner.chains is not None
+        self.learner = learner
+        self.chains = learner.chains
+        self.settings = settings
+        self.timeline = run.timeline
+        self.data = run.data
+        self.ranks = run.data.ranks
+        self.rule = settings.update_rule
+        chain_count = len(self.chains.hidden)
+        self.share = self.ranks.share_of_chains(chain_count)
+
+        whole = self._state(self._moving, slice(None))
+        check_state(WeightedState, whole)
+        check_chains(whole.chains, whole.rng, settings.sweeps, first_chain=0, weight=whole.weight, shared=False)
+        job = updates_job(
+            whole.weight,
+            data_type=run.data.delivered_types[0],
+            chain_type=whole.chains.dtype,
+            rows=run.data.most_rows_a_rank(run.timeline),
+            chains=self.ranks.most_chains_a_rank(chain_count),
+            rule=self.rule,
+            highest=settings.precision == "highest",
+            distributed=self.ranks.size > 1,
+        )
+        learner.route, self.update = run.choose_route(job, learner.route, run.data.planned_steps(run.timeline))
+        self.exchange = self._exchange(run) if settings.n_temperatures > 1 else None
+        self.products = 3 + 2 * settings.sweeps * settings.n_temperatures
+        # The pseudo-likelihood is blind to the modes' shares, which only settled parameters have right.
+        self.worth_of_the_end = 0.02 if settings.settles else 0.0
+        self.rows = max(run.timeline.batch_size, chain_count)
+
+    def _exchange(self, run: Run) -> Exchange:
+        learner, hidden, rungs = self.learner, self.chains.hidden, self.settings.n_temperatures
+        model = learner.model(self.settings.precision)
+        own_states = self.ranks.most_chains_a_rank(len(hidden)) * rungs
+        job = checked_sweeps_job(model.parameters, own_states, hidden.dtype, model.precision, tempered=True)
+        learner.tempering_route, operation = run.choose_route(job, learner.tempering_route, planned_steps=None)
+        if learner.ladders is None or learner.ladders.shape[:2] != (len(hidden), rungs):
+            visible = Sampler(model, run.timeline.seed).visible_from(hidden)
+            learner.ladders = visible[:, None].repeat(1, rungs, 1)
+        assert model.base_bias is not None
+        ladders = learner.ladders[self.share]
+        return Exchange(operation, ladders, model.base_bias, self.settings.sweeps, first_chain=self.share.start)
+
+    @property
+    def _moving(self) -> Parameters:
+        return self.learner.unaveraged or self.learner.parameters
+
+    def _state(self, parameters: Parameters, share: slice) -> WeightedState:
+        chains = self.chains
+        return WeightedState._make(
+            [*parameters, *chains.statistics, chains.data_mean, chains.hidden[share], chains.rng]
+        )
+
+    def before_steps(self) -> list[Tensor]:
+        learner = self.learner
+        if not self.settings.averages_parameters:
+            learner.unaveraged = None
+        elif learner.unaveraged is None:  # the average starts, or starts again, from the model
+            learner.unaveraged = Parameters._make(tensor.clone() for tensor in learner.parameters)
+        tensors = [*learner.parameters, *(learner.unaveraged or ()), self.chains.hidden, self.chains.rng]
+        if self.settings.guards_against_collapse:
+            learner.guard = learner.guard or Guard.starting_at(learner.parameters)
+            tensors.append(learner.guard.collapses)
+        else:
+            learner.guard = None
+        if self.exchange is not None and learner.ladders is not None:
+            tensors.append(learner.ladders)
+        if self.settings.beta != 1:  # otherwise the next update replaces them, so they need no copy
+            tensors += self.chains.statistics
+        return tensors
+
+    def after_going_back(self) -> None:
+        for statistic in self.chains.statistics:
+            statistic.nan_to_num_()  # even with no weight, a NaN would spoil the next average
+        if guard := self.learner.guard:  # its best parameters may come from the steps that were taken back
+            for best, tensor in zip(guard.best, self.learner.parameters, strict=True):
+                best.copy_(tensor)
+
+    def _temper(self, exchange: Exchange, state: WeightedState, step: int) -> None:
+        """Replaces this rank's chains by the coldest rung of their ladders."""
+        if not len(state.chains):  # the draw number must keep up with the other ranks'
+            state.rng[1] += 2 * self.settings.sweeps
+            return
+        shape = (len(self.chains.hidden), self.settings.n_temperatures)
+        noise = 1 - generator(self.timeline.seed, Purpose.EXCHANGE, step).random(shape)[self.share]
+        state.chains.copy_(exchange.round(self._moving, state.rng, turn=step, noise=noise))
+
+    def _jump(self, parameters: Parameters, hidden: Tensor, step: int, share: slice) -> Tensor:
+        random = generator(self.timeline.seed, Purpose.JUMP, step)
+        jumper = Jumper(parameters, seed_from(random))
+        rows = self.data.probe(self.timeline)[0]
+        first = random.choice(range(0, len(rows), ANCHORS))
+        anchors = rows[first : first + ANCHORS]
+        if step % JUMP_EVERY == 0:
+            anchors = torch.cat([anchors, jumper.scouts(SCOUTS, SCOUT_SWEEPS)])
+        return jumper.jump(hidden, anchors, share)
+
+    def _check_for_collapse(self, guard: Guard) -> None:
+        learner = self.learner
+        models = [learner.parameters] if learner.unaveraged is None else [learner.parameters, learner.unaveraged]
+        base_bias = learner.model(self.settings.precision).base_bias
+        assert base_bias is not None
+        guard.check(models, self.data.probe(self.timeline)[0], base_bias, self.ranks)
+
+    def advance(self, segment: Segment, fractions: np.ndarray, steps_done: int) -> Tensor:
+        learner, guard = self.learner, self.learner.guard
+        schedules = self.settings.rates_and_betas(self.timeline, len(self.chains.hidden), fractions, steps_done)
+        planned_rates, betas = upload(schedules, segment.order.device)
+        rates = planned_rates if guard is None else planned_rates * guard.rate_factor
+        batching = Batching(len(segment.order), segment.steps)
+        applied = []
+        for launch in launches(self.settings, self.timeline, fractions, steps_done):
+            moving = learner.parameters if launch.settling else self._moving
+            state = self._state(moving, self.share)
+            if self.exchange:
+                self._temper(self.exchange, state, launch.first_step)
+            if launch.jump_before:
+                self._jump(moving, self.chains.hidden, launch.first_step, self.share)
+
+            places = launch.places
+            order = segment.order[batching.start(places.start) : batching.start(places.stop)]
+            batches = (segment.data[0], order, rates[places], betas[places])
+            applied.append(self.update(*batches, state, self.rule, self.share.start, self.ranks.all_reduce))
+
+            if launch.average_after:
+                for average, latest in zip(learner.parameters, moving, strict=True):
+                    average.lerp_(latest, launch.average_after)
+            if launch.guard_after and guard is not None:
+                self._check_for_collapse(guard)
+                rates[places.stop :] = planned_rates[places.stop :] * guard.rate_factor
+        if launch.settling:  # so that a later partial_fit goes on from them
+            for latest, settled in zip(self._moving, learner.parameters, strict=True):
+                latest.copy_(settled)
+        return torch.where(torch.cat(applied), rates, torch.nan)[:, None]
+
+    def epoch_figures(self, log_means: np.ndarray) -> dict[str, float]:
+        return {"step_size": float(log_means[0])}
+
+    def diagnostics(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        if self.settings.chains_jump:
+            copies = self.chains.hidden.repeat(2, 1)
+            accepted = self._jump(self.learner.parameters, copies, step=0, share=slice(None))
+            found["jump_acceptance"] = float(accepted.float().mean())
+        if self.learner.guard is not None:
+            found["collapses"] = int(self.learner.guard.collapses)
+        return found
+
+    def join_ranks(self) -> None:
+        for states in (self.chains.hidden, self.learner.ladders):
+            if states is not None and self.ranks.size > 1:
+                share = self.ranks.share_of_chains(len(states))
+                own = torch.zeros_like(states, dtype=torch.uint8)
+                own[share] = states[share]
+                states.copy_(self.ranks.max(own))
