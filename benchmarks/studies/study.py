@@ -13,10 +13,12 @@ from fastrbm import TrainingWarning
 
 
 class Study:
-    def __init__(self, name: str, description: str | None, parser: argparse.ArgumentParser | None = None) -> None:
+    def __init__(
+        self, name: str, description: str | None, parser: argparse.ArgumentParser | None = None, needs_data: bool = True
+    ) -> None:
         parser = parser or argparse.ArgumentParser()
         parser.description = description
-        parser.add_argument("--data", type=Path, required=True, help="the folder described in docs/likelihood.md")
+        parser.add_argument("--data", type=Path, required=needs_data, help="the folder described in docs/likelihood.md")
         parser.add_argument("--output", type=Path, default=record.RESULTS / f"{name}.json")
         parser.add_argument("--keep", action="store_true", help="keep the results already in the output file")
         parser.add_argument("--only", default="", help="run only the cases whose name contains this")

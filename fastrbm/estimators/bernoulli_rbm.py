@@ -1,6 +1,7 @@
 """The Bernoulli RBM, trained with weighted persistent chains."""
 
 import warnings
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from fastrbm.data.checks import check_values
 from fastrbm.data.sources import Source
 from fastrbm.data.training_set import TrainingSet
 from fastrbm.errors import LikelihoodWarning, check_choice, check_count
@@ -16,11 +18,12 @@ from fastrbm.estimators.docstrings import with_shared_text
 from fastrbm.estimators.inputs import Call
 from fastrbm.estimators.rbm import RbmEstimator
 from fastrbm.estimators.rows import weighted_mean
-from fastrbm.inference import partition, sampling
-from fastrbm.inference.annealing import Annealer
+from fastrbm.inference import partition, samples
+from fastrbm.inference.imputation import impute
 from fastrbm.inference.layer import Layer
 from fastrbm.inference.likelihood import free_energy, pseudo_likelihood
 from fastrbm.inference.model import BernoulliModel
+from fastrbm.inference.modes import STARTS, Modes, find_modes
 from fastrbm.inference.partition import LogPartition
 from fastrbm.inference.sampling import Sampler
 from fastrbm.learners.learner import Settings
@@ -29,7 +32,18 @@ from fastrbm.learners.pcd_schedules import Schedule
 from fastrbm.runtime.arrays import like
 from fastrbm.runtime.devices import CPU, require_memory
 from fastrbm.runtime.seeds import Purpose, generator, seed_from
+from fastrbm.runtime.trees import map_tensors
 from fastrbm.training.progress import Progress
+from fastrbm_kernels.state import Parameters
+
+
+@dataclass
+class _Findings:
+    """What has been worked out for one set of parameters."""
+
+    parameters: Parameters  # a copy, on the host
+    modes: Modes | None = None
+    log_partition: LogPartition | None = None
 
 
 def _free_energy(layer: Layer, rows: Tensor) -> Tensor:
@@ -83,7 +97,7 @@ class BernoulliRBM(RbmEstimator):
     _learner: PcdLearner
     # Neither is part of the model, so neither is saved.
     _unseeded_calls = 0
-    _known_log_partition: tuple[list[Tensor], LogPartition] | None = None  # with the parameters that it is of
+    _latest_findings: _Findings | None = None
 
     def __init__(
         self,
@@ -198,8 +212,15 @@ class BernoulliRBM(RbmEstimator):
         """
         return weighted_mean(self._log_likelihood(X), sample_weight)
 
+    @with_shared_text
     def log_partition(
-        self, method: str = "auto", *, n_chains: int | None = None, n_steps: int | None = None, random_state: Any = None
+        self,
+        method: str = "auto",
+        *,
+        n_chains: int | None = None,
+        n_steps: int | None = None,
+        anchors: Any = None,
+        random_state: Any = None,
     ) -> LogPartition:
         """log Z. The latest result is what `log_likelihood` and `score` use, while the parameters stay the same.
 
@@ -207,6 +228,7 @@ class BernoulliRBM(RbmEstimator):
             method: "exact", which needs a layer of at most 25 units; "annealed", in both directions; or "auto".
             n_chains: Annealing runs; by default 128 on a CPU and 1,024 on a GPU.
             n_steps: The length of each. By default they lengthen until the interval is narrow, up to 16,000.
+            {anchors}
             random_state: The seed of the annealing; by default the model's own.
 
         Returns:
@@ -227,7 +249,9 @@ class BernoulliRBM(RbmEstimator):
                 f"An exact log Z needs a layer of at most {partition.MOST_EXACT_UNITS} units; use 'annealed'."
             )
         exact = enumerable and method != "annealed"
-        known = self._log_partition_so_far() if (n_chains, n_steps, random_state) == (None, None, None) else None
+        self._take_anchors(anchors)
+        findings = self._findings()
+        known = findings.log_partition if (n_chains, n_steps, random_state) == (None, None, None) else None
         if known is not None and known.exact == exact:
             result = known
         elif exact:
@@ -235,12 +259,12 @@ class BernoulliRBM(RbmEstimator):
         else:
             chains = max(n_chains or (1024 if weight.is_cuda else 128), 2)
             seed = self._own_seed() if random_state is None else seed_from(random_state)
-            result = partition.annealed_log_partition(model, chains, n_steps, seed)
-        self._known_log_partition = [tensor.to("cpu", copy=True) for tensor in model.parameters], result
+            result = partition.annealed_log_partition(model, self._modes(), chains, n_steps, seed)
+        findings.log_partition = result
         if not result.directions_agree:
             warnings.warn(
                 f"The two directions of annealing disagree on log Z: {result.forward:.2f} forward and "
-                f"{result.reverse:.2f} in reverse. Trust only the interval, or raise n_steps in log_partition().",
+                f"{result.reverse:.2f} in reverse. Give log_partition() more n_steps, or rows of data as anchors.",
                 LikelihoodWarning,
                 stacklevel=2,
             )
@@ -267,18 +291,26 @@ class BernoulliRBM(RbmEstimator):
         sampler = self._sampler_for(source, random_state=None)
         return like(v, self._map_rows(partial(sampler.advanced, sweeps=n_steps), v, source, keep_bool=True))
 
+    @with_shared_text
     def sample(
-        self, n_samples: int = 1, *, n_steps: int | None = None, n_temperatures: int = 1, random_state: Any = None
+        self,
+        n_samples: int = 1,
+        *,
+        n_steps: int | None = None,
+        n_temperatures: int = 1,
+        anchors: Any = None,
+        random_state: Any = None,
     ) -> np.ndarray:
         """Draws from the model.
 
         With a layer of at most 20 units the draws are exact. Otherwise, or if `n_steps` or `n_temperatures` is given,
-        each comes from its own chain, started at a training chain or else by annealing.
+        each comes from its own chain. Annealing weighs the model's modes, and the chains jump between them.
 
         Args:
             n_samples: How many.
             n_steps: Sweeps of each chain; by default 1,000.
             n_temperatures: Above 1, each chain uses parallel tempering with this many rungs.
+            {anchors}
             random_state: A seed. Without one, each call draws afresh.
 
         Returns:
@@ -293,16 +325,22 @@ class BernoulliRBM(RbmEstimator):
         check_count("n_temperatures", n_temperatures)
         model = self._model()
         require_memory(CPU, {"n_samples": 5 * n_samples * len(model.parameters.weight)})
+        self._take_anchors(anchors)
         seed = self._next_seed(random_state)
-        return sampling.sample(model, n_samples, sweeps=n_steps, temperatures=n_temperatures, seed=seed).float().numpy()
+        states = samples.sample(model, self._modes, n_samples, sweeps=n_steps, temperatures=n_temperatures, seed=seed)
+        return states.float().numpy()
 
-    def impute(self, X: Any, *, draw: bool = False, n_steps: int = 100, random_state: Any = None) -> Any:
+    @with_shared_text
+    def impute(
+        self, X: Any, *, draw: bool = False, n_steps: int = 100, anchors: Any = None, random_state: Any = None
+    ) -> Any:
         """Fills in missing cells, given the rest of their rows.
 
         Args:
             X: (rows, features), with NaN for a missing cell.
             draw: Whether a cell gets a sample of 0 or 1, in place of its probability.
             n_steps: Sweeps.
+            {anchors}
             random_state: A seed. Without one, each call draws afresh.
 
         Returns:
@@ -314,13 +352,15 @@ class BernoulliRBM(RbmEstimator):
         """
         check_count("n_steps", n_steps)
         source = self._open_visible(X)
+        self._placed(near=source.device)
+        self._take_anchors(anchors)
         sampler = self._sampler_for(source, random_state)
-        base_bias = Annealer(self._model(), seed_from(sampler.random)).base_bias
-        fill = partial(sampler.impute, base_bias=base_bias, sweeps=n_steps, draw=draw)
+        fill = partial(impute, sampler=sampler, anchors=self._modes().anchors, sweeps=n_steps, draw=draw)
         return like(X, self._map_rows(fill, X, source, allow_nan=True))
 
     def _start(self, call: Call, settings: Settings, data: TrainingSet) -> Progress:
         self._unseeded_calls = 0
+        self._latest_findings = None
         return super()._start(call, settings, data)
 
     def _model(self) -> BernoulliModel:
@@ -329,12 +369,28 @@ class BernoulliRBM(RbmEstimator):
     def _log_likelihood(self, X: Any) -> Tensor:
         return -self._over_visible(_free_energy, X) - self.log_partition().value
 
-    def _log_partition_so_far(self) -> LogPartition | None:
-        if self._known_log_partition is None:
-            return None
-        earlier, result = self._known_log_partition
-        pairs = zip(earlier, self._learner.parameters, strict=True)
-        return result if all(torch.equal(old.to(new), new) for old, new in pairs) else None
+    def _findings(self) -> _Findings:
+        """For the present parameters."""
+        parameters, findings = self._placed().parameters, self._latest_findings
+        if findings is None or not all(map(torch.equal, findings.parameters.to(parameters.weight), parameters)):
+            copies = Parameters._make(tensor.to("cpu", copy=True) for tensor in parameters)
+            findings = self._latest_findings = _Findings(copies)
+        return findings
+
+    def _take_anchors(self, anchors: Any) -> None:
+        if anchors is None:
+            return
+        source, model = self._open_visible(anchors), self._model()
+        chosen = np.random.default_rng(0).choice(source.rows, min(source.rows, 2 * STARTS), replace=False)
+        rows = source.read(np.sort(chosen)).to(model.parameters.weight)
+        check_values(rows, 0, "A sample of anchors", unit_interval=True)
+        self._latest_findings = _Findings(self._findings().parameters, map_tensors(Tensor.cpu, find_modes(model, rows)))
+
+    def _modes(self) -> Modes:
+        """They are kept on the host, so that a pickle opens anywhere."""
+        model, findings = self._model(), self._findings()
+        findings.modes = findings.modes or map_tensors(Tensor.cpu, find_modes(model))
+        return map_tensors(lambda tensor: tensor.to(model.parameters.weight.device), findings.modes)
 
     def _own_seed(self) -> int:
         return self._progress.seed if self._progress else seed_from(self.random_state)

@@ -30,6 +30,9 @@ sample_weight: (rows,): rows are drawn in proportion to it.""",
 validation: Rows to score along the way, so as to end with the best parameters. A ReluLayer takes (X, y).
 checkpoint: A model file to write from time to time, on Ctrl-C or SIGTERM, and at the end.
 checkpoint_seconds: How often to write it.""",
+    "{anchors}": """\
+anchors: Rows of data, which show where modes may be to a model that has no training chains. The modes that
+    they lead to serve later calls too, while the parameters stay the same.""",
     "{fine-tuning options}": """\
 options: `n_iter` (10), `batch_size` (128), `learning_rate` (0.001), `random_state`, `verbose`, and `optimizer`,
     a function of the parameters and the rate that defaults to Adam.""",

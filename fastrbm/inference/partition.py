@@ -3,12 +3,18 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from scipy.special import logsumexp, softmax
+from torch import Tensor
 
 from fastrbm.inference.annealing import Annealer, log_mean
 from fastrbm.inference.enumeration import enumerate_states, smaller_layer_first
 from fastrbm.inference.model import BernoulliModel
+from fastrbm.inference.modes import Modes
+from fastrbm.inference.samples import sweep_and_jump
 from fastrbm.inference.sampling import Sampler, starting_points
+from fastrbm.inference.strata import Runs, Stratum, strata_of, weighed
 from fastrbm.runtime.seeds import Purpose, generator, seed_from
 from fastrbm_kernels.precision import full_precision
 from fastrbm_kernels.state import Parameters
@@ -57,43 +63,64 @@ def exact_log_partition(parameters: Parameters) -> LogPartition:
     return LogPartition(value, lower=value, upper=value, exact=True, forward=value, reverse=value)
 
 
-@full_precision()
-def annealed_log_partition(model: BernoulliModel, chains: int, steps: int | None, seed: int) -> LogPartition:
-    """The forward estimate tends to be too low and the reverse too high, so together they bracket log Z.
+def _bracket(runs: Runs, steps: int, model_samples: Tensor | None) -> list[float]:
+    """The stratum's log mass: forward, reverse, and the bounds below and above; then the two standard errors."""
+    annealer = runs.stratum.annealer
+    starts = annealer.resampled(runs.ends, runs.log_weights) if model_samples is None else model_samples
+    reverse_weights = annealer.reverse(starts, steps, runs=2)
+    inside = runs.log_weights[runs.log_weights > -math.inf]
+    base = annealer.base_log_partition + math.log(len(inside) / len(runs.ends))
+    down, down_error = log_mean(reverse_weights)
+    # Standard errors miss rare heavy weights. The mean log-weights, bounds by Jensen's inequality, do not.
+    bounds = [base + float(inside.mean()), base - float(reverse_weights.mean())]
+    return [runs.log_mass, base - down, *bounds, runs.error, down_error]
 
-    The reverse runs start from the training chains, which can know of modes that the forward runs miss; or else from
-    the forward runs' ends. With no `steps`, the runs lengthen until the interval is narrow.
-    """
-    seeds = generator(seed, Purpose.ANNEAL)
-    model_samples = None
-    if model.chains is not None:
-        model_samples = starting_points(model, chains, seed_from(seeds))
-        Sampler(model, seed_from(seeds)).sweep(model_samples, 200)
-    annealer = Annealer(model, seed_from(seeds))
-    base = annealer.base_log_partition
-    length = steps or FIRST_STEPS
-    while True:
-        ends, forward_weights = annealer.forward(chains, length, runs=2)
-        starts = annealer.resampled(ends, forward_weights) if model_samples is None else model_samples
-        reverse_weights = annealer.reverse(starts, length, runs=2)
-        up, up_error = log_mean(forward_weights)
-        down, down_error = log_mean(reverse_weights)
-        forward = base + up
-        reverse = base - down
-        margin = 2 * max(up_error, down_error)
-        # Standard errors miss rare heavy weights. The mean log-weights, bounds by Jensen's inequality, do not.
-        lower = min(base + float(forward_weights.mean()), forward, reverse) - margin
-        upper = max(base - float(reverse_weights.mean()), forward, reverse) + margin
-        if steps or length == MOST_STEPS or not upper - lower > WANTED_WIDTH:
-            break
-        length = min(int(2 * length * ((upper - lower) / WANTED_WIDTH) ** 2), MOST_STEPS)
+
+def _estimate(found: list[Runs], steps: int, model_samples: Tensor | None = None) -> LogPartition:
+    """The forward estimate tends to be too low and the reverse too high, so together they bracket log Z."""
+    brackets = np.array([_bracket(runs, steps, model_samples) for runs in found])
+    forward, reverse, lower, upper = logsumexp(brackets[:, :4], axis=0).tolist()
+    up_error, down_error = np.linalg.norm(softmax(brackets[:, :2], axis=0) * brackets[:, 4:], axis=0).tolist()
+    margin = 2 * max(up_error, down_error)
     return LogPartition(
         # By Markov's inequality the forward estimate is seldom much too high, so a reverse one below it is wrong.
         value=max(forward, (forward + reverse) / 2),
-        lower=lower,
-        upper=upper,
+        lower=min(lower, forward, reverse) - margin,
+        upper=max(upper, forward, reverse) + margin,
         exact=False,
         forward=forward,
         reverse=reverse,
         directions_agree=abs(forward - reverse) <= min(max(3 * math.hypot(up_error, down_error), 0.1), 1.0),
     )
+
+
+@full_precision()
+def annealed_log_partition(
+    model: BernoulliModel, modes: Modes, chains: int, steps: int | None, seed: int
+) -> LogPartition:
+    """Anneals the whole model and, if it has several modes, each of them. The higher lower bound is the better way.
+
+    The whole model's reverse runs start from the training chains, if there are any, and all others from the forward
+    runs' ends. With no `steps`, the runs lengthen until the interval is narrow.
+    """
+    seeds = generator(seed, Purpose.ANNEAL)
+    model_samples = None
+    if model.chains is not None:
+        model_samples = starting_points(model, chains, seed_from(seeds))
+        sweep_and_jump(Sampler(model, seed_from(seeds)), model_samples, 200, modes)
+    length = steps or FIRST_STEPS
+    strata = [Stratum(Annealer(model, seed_from(seeds)))]
+    result = _estimate(weighed(strata, chains, length), length, model_samples)
+
+    if len(modes.base_biases) > 1 and (found := weighed(strata_of(model, modes, seeds), chains, length)):
+        by_modes = _estimate(found, length)
+        if by_modes.lower > result.lower:
+            strata, model_samples, result = [runs.stratum for runs in found], None, by_modes
+
+    # Strata take turns, so many of them get fewer steps each.
+    most_steps = min(MOST_STEPS, 4 * MOST_STEPS // len(strata))
+    while not steps and length < most_steps and (width := result.upper - result.lower) > WANTED_WIDTH:
+        length = min(int(2 * length * (width / WANTED_WIDTH) ** 2), most_steps)
+        if found := weighed(strata, chains, length):
+            result = _estimate(found, length, model_samples)
+    return result

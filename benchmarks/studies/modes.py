@@ -1,0 +1,79 @@
+"""Whether default fits give each mode of the data its share, and whether samples and log Z tell the truth."""
+
+import time
+import warnings
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.special import softmax
+
+from benchmarks.studies.mode_cases import CASES
+from benchmarks.studies.study import Study
+from fastrbm import BernoulliRBM
+from fastrbm.errors import LikelihoodWarning
+from fastrbm.inference.annealing import Annealer, log_mean
+
+TRAINING_ROWS, SAMPLES, ENUMERABLE = 4000, 4000, 20
+SEEDS = {14: 5, 64: 2, 256: 1}
+
+
+@cache
+def case(name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Training rows, test rows, and each mode's mean."""
+    rows, modes = CASES[name](np.random.default_rng(0))
+    means = np.stack([rows[modes == mode].mean(0) for mode in range(modes.max() + 1)])
+    return rows[:TRAINING_ROWS], rows[TRAINING_ROWS:], means
+
+
+def nearest(rows: np.ndarray, means: np.ndarray) -> np.ndarray:
+    return (rows @ means.T - np.square(means).sum(1) / 2).argmax(1)
+
+
+def shares(rows: np.ndarray, means: np.ndarray) -> np.ndarray:
+    return np.bincount(nearest(rows, means), minlength=len(means)) / len(rows)
+
+
+def own_shares(model: BernoulliRBM, means: np.ndarray) -> np.ndarray:
+    """From exact samples where there are any, and else by annealing from each true mode's mean."""
+    if model.n_components <= ENUMERABLE:
+        return shares(model.sample(200_000, random_state=0), means)
+    masses = []
+    for mode, mean in enumerate(torch.tensor(means, dtype=torch.float32)):
+        annealer = Annealer(model._model()._replace(base_bias=mean.logit(eps=0.02)), seed=mode)
+        ends, log_weights = annealer.forward(chains=64, steps=1500)
+        log_weights[nearest(ends.numpy(), means) != mode] = -torch.inf
+        masses.append(annealer.base_log_partition + log_mean(log_weights)[0])
+    return softmax(masses)
+
+
+def distance(first: np.ndarray, second: np.ndarray) -> float:
+    return float(np.abs(first - second).sum() / 2)
+
+
+def measure(seed: int, name: str, hidden: int) -> dict[str, Any]:
+    train, test, means = case(name)
+    start = time.process_time()
+    model = BernoulliRBM(hidden, random_state=seed, device="cpu").fit(train)
+    figures = {
+        "processor_seconds": time.process_time() - start,
+        "jump_acceptance": model.diagnostics_["jump_acceptance"],
+    }
+    own = own_shares(model, means)
+    figures["model_to_data"] = distance(own, shares(train, means))
+    figures["samples_to_model"] = distance(shares(model.sample(SAMPLES, n_steps=100), means), own)
+    if hidden <= ENUMERABLE:
+        figures["score"] = model.score(test)
+        exact, annealed = model.log_partition().value, model.log_partition("annealed")
+        figures |= {"annealing_error": annealed.value - exact, "covered": annealed.lower <= exact <= annealed.upper}
+    return figures
+
+
+if __name__ == "__main__":
+    study = Study("modes", __doc__, needs_data=False)
+    warnings.simplefilter("ignore", LikelihoodWarning)
+    for hidden, seeds in SEEDS.items():
+        for seed in range(seeds):
+            for name in CASES:
+                study.run(f"{name}, {hidden} hidden", seed, measure, name, hidden)

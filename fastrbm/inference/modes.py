@@ -1,0 +1,91 @@
+"""Finds a Bernoulli RBM's modes: the regions that Gibbs chains do not leave."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from torch import Tensor
+
+from fastrbm.inference.annealing import Annealer
+from fastrbm.inference.jumps import Jumper
+from fastrbm.inference.model import BernoulliModel
+from fastrbm.inference.sampling import Sampler, starting_points
+from fastrbm.runtime.devices import upload
+from fastrbm_kernels.precision import full_precision
+from fastrbm_kernels.units import BERNOULLI
+
+# The search starts from so many training chains or annealed ones, as many scouts, and up to twice as many of the user's rows.
+STARTS = 128
+MOST_CELLS = 64
+SHORT_ANNEALING, BURN_IN = 200, 30
+LOOKS, SWEEPS_BETWEEN_LOOKS = 12, 5
+
+
+class Modes(NamedTuple):
+    """A state lies in the cell of its nearest centre, and a mode is the cells that chains pass between."""
+
+    centres: Tensor  # (cells, visible)
+    mode_of_cell: Tensor
+    base_biases: Tensor  # (modes, visible): of independent units with each mode's means
+    anchors: Tensor  # the states that the search ended in
+
+    def of(self, visible: Tensor) -> Tensor:
+        return self.mode_of_cell[_nearest(visible, self.centres)]
+
+
+def _nearest(states: Tensor, centres: Tensor) -> Tensor:
+    return (states.to(centres.dtype) @ centres.T - centres.square().sum(1) / 2).argmax(1)
+
+
+def _spread_out(points: Tensor, count: int) -> Tensor:
+    """Each is the farthest from those before it, so that a mode with a single point still gets one."""
+    distances = torch.cdist(points, points).cpu().numpy()
+    chosen = [0]
+    while len(chosen) < count and (gaps := distances[chosen].min(0)).max() > 0.5:
+        chosen.append(int(gaps.argmax()))
+    return points[upload(np.array(chosen), points.device)]
+
+
+def _starts(model: BernoulliModel, rows: Tensor | None) -> Tensor:
+    jumper = Jumper(model.parameters, seed=0)
+    starts = [jumper.scouts(STARTS, sweeps=1)]
+    if model.chains is not None:
+        starts.append(starting_points(model, STARTS, seed=0))
+    else:  # scouts alone may all fall into the many shallow modes
+        starts.append(Annealer(model, seed=0).forward(STARTS, SHORT_ANNEALING)[0])
+    if rows is not None:
+        starts.append(jumper.sample(rows))
+    return torch.cat([states.bool() for states in starts])
+
+
+@full_precision()
+def find_modes(model: BernoulliModel, rows: Tensor | None = None) -> Modes:
+    """It takes no seed, so that the result can be kept for later calls."""
+    parameters, sampler = model.parameters, Sampler(model, seed=1, repeats=LOOKS)
+    visible = _starts(model, rows)
+
+    def means_after(sweeps: int) -> Tensor:
+        return BERNOULLI.mean(parameters.visible_sums(sampler.sweep(visible, sweeps).to(parameters.weight.dtype)))
+
+    means = means_after(BURN_IN)
+    centres = _spread_out(means, MOST_CELLS)
+    paths = [_nearest(means, centres)]
+    for _ in range(LOOKS):
+        means = means_after(SWEEPS_BETWEEN_LOOKS)
+        paths.append(_nearest(means, centres))
+    cells = torch.stack(paths).cpu().numpy()
+
+    moves = coo_array((np.ones(cells[1:].size), (cells[:-1].ravel(), cells[1:].ravel())), shape=(len(centres),) * 2)
+    group_of_cell = connected_components(moves, connection="strong")[1]
+    # A group that every chain has left is no mode, and its states go to the nearest cell that remains.
+    groups = np.unique(group_of_cell[cells[-1]])
+    kept = np.isin(group_of_cell, groups)
+    members = upload(group_of_cell[cells[-1]] == groups[:, None], means.device).to(means.dtype)
+    return Modes(
+        centres=centres[upload(np.flatnonzero(kept), means.device)],
+        mode_of_cell=upload(np.searchsorted(groups, group_of_cell[kept]), means.device),
+        base_biases=(members @ means / members.sum(1, keepdim=True)).logit(eps=0.02),
+        anchors=visible.to(means.dtype),
+    )

@@ -1,0 +1,87 @@
+"""Samples of a Bernoulli RBM, in which each mode has the share that the model gives it."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from scipy.special import softmax
+from torch import Tensor
+
+from fastrbm.inference.annealing import Annealer
+from fastrbm.inference.jumps import Jumper
+from fastrbm.inference.model import BernoulliModel
+from fastrbm.inference.modes import Modes
+from fastrbm.inference.sampling import Sampler, starting_points
+from fastrbm.inference.strata import Runs, strata_of, weighed
+from fastrbm.runtime.devices import upload
+from fastrbm.runtime.seeds import Purpose, generator, seed_from
+from fastrbm_kernels.precision import full_precision
+
+MOST_EXACT_UNITS = 20
+DEFAULT_SWEEPS = 1000
+SWEEPS_BETWEEN_JUMPS = 25
+# The annealing that weighs the modes, and the largest error of their shares at which it is believed.
+WEIGHING_CHAINS, WEIGHING_STEPS, MOST_SHARE_ERROR = 256, 1000, 0.25
+# Chains that run side by side hold at most this many values in a layer.
+_VALUES_AT_ONCE = {"cpu": 2**21, "cuda": 2**26}
+
+
+def sweep_and_jump(sampler: Sampler, visible: Tensor, sweeps: int, modes: Modes) -> None:
+    """Advances `visible` in place."""
+    if len(modes.base_biases) == 1:
+        sampler.sweep(visible, sweeps)
+        return
+    jumper = Jumper(sampler.parameters, seed_from(sampler.random))
+    starts = range(0, sweeps, SWEEPS_BETWEEN_JUMPS)
+    for index in sampler.rounds(len(starts), visible, SWEEPS_BETWEEN_JUMPS):
+        hidden = sampler.sweep(visible, min(SWEEPS_BETWEEN_JUMPS, sweeps - starts[index]), times=len(starts))
+        jumper.jump(hidden, modes.anchors)
+        visible.copy_(jumper.visible_from(hidden))
+
+
+def _weighed_modes(model: BernoulliModel, modes: Modes, seed: int) -> list[Runs]:
+    """Empty if there is one mode, or if the training chains know the shares better than annealing can tell them."""
+    if len(modes.base_biases) == 1:
+        return []
+    found = weighed(strata_of(model, modes, generator(seed, Purpose.ANNEAL)), WEIGHING_CHAINS, WEIGHING_STEPS)
+    if not found:
+        return []
+    shares = softmax([runs.log_mass for runs in found])
+    error = (shares * (1 - shares) * [runs.error for runs in found]).sum()
+    return found if error <= MOST_SHARE_ERROR or model.chains is None else []
+
+
+def _resampled(found: list[Runs], count: int, random: np.random.Generator) -> Tensor:
+    log_weights = torch.cat([runs.log_weights + runs.stratum.annealer.base_log_partition for runs in found])
+    ends = torch.cat([runs.ends for runs in found])
+    return ends[upload(random.choice(len(ends), count, p=log_weights.softmax(0).cpu().numpy()), ends.device)]
+
+
+@full_precision()
+def sample(
+    model: BernoulliModel, find_modes: Callable[[], Modes], count: int, sweeps: int | None, temperatures: int, seed: int
+) -> Tensor:
+    """Bool visible states on the host. They are exact if a layer is small and no way of sweeping was asked for."""
+    weight = model.parameters.weight
+    if min(weight.shape) <= MOST_EXACT_UNITS and sweeps is None and temperatures == 1:
+        return Sampler(model, seed).exact(count).cpu()
+    sweeps = sweeps or DEFAULT_SWEEPS
+    at_once = max(_VALUES_AT_ONCE[weight.device.type] // (max(weight.shape) * temperatures), 16)
+    starts = range(0, count, at_once)
+    sampler = Sampler(model, seed, repeats=len(starts))
+    modes = find_modes()
+    found = _weighed_modes(model, modes, seed)
+    parts = []
+    for start in starts:
+        size = min(at_once, count - start)
+        if found:
+            visible = _resampled(found, size, sampler.random)
+        else:
+            visible = starting_points(model, size, seed_from(sampler.random))
+        if temperatures == 1:
+            sweep_and_jump(sampler, visible, sweeps, modes)
+        else:
+            base_bias = Annealer(model, seed_from(sampler.random)).base_bias
+            visible = sampler.tempered(visible, base_bias, sweeps, temperatures)
+        parts.append(visible.cpu())
+    return torch.cat(parts)
