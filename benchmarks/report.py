@@ -150,6 +150,24 @@ def annealing() -> str:
     return f"{_table(header, lines)}\n\nOn enumerable trained models the interval {coverage}."
 
 
+def modes() -> str:
+    caption, cases = _study("modes")
+
+    def worst(rows: list[Row], name: str, digits: int = 3) -> str:
+        return f"{max(abs(row[name]) for row in rows):.{digits}f}" if name in rows[0] else ""
+
+    lines = [
+        [case, str(len(rows)), worst(rows, "model_to_data"), worst(rows, "samples_to_model")]
+        + [worst(rows, "annealing_error", 2), f"{min(row['jump_acceptance'] for row in rows):.2f}"]
+        + [f"{min(row['score'] for row in rows):.2f}" if "score" in rows[0] else ""]
+        for case, rows in cases.items()
+    ]
+    header = ["case", "seeds", "model to data", "samples to model", "log Z's error", "jumps accepted", "log-likelihood"]
+    covered = [row["covered"] for rows in cases.values() for row in rows if "covered" in row]
+    coverage = f"The annealed interval covered the exact log Z in {sum(covered)} of {len(covered)} fits."
+    return f"{caption}\n\n{_table(header, lines)}\n\n{coverage}"
+
+
 def mnist_500() -> str:
     caption, cases = _study("mnist_500")
     lines = [
@@ -176,7 +194,9 @@ def pretraining() -> str:
     return f"{caption}\n\n{_table(header, lines)}"
 
 
-TABLES = {table.__name__: table for table in (steps, calls, weighting, published, annealing, mnist_500, pretraining)}
+TABLES = {
+    table.__name__: table for table in (steps, calls, weighting, published, annealing, modes, mnist_500, pretraining)
+}
 
 
 def filled(page: str) -> str:

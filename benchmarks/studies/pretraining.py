@@ -81,7 +81,7 @@ if __name__ == "__main__":
     arrays = study.grey_mnist()
 
     def sigmoids(*widths: int, epochs: int) -> DeepBeliefNetwork:
-        return DeepBeliefNetwork([BernoulliRBM(width, gibbs_steps=1) for width in widths], n_iter=epochs)
+        return DeepBeliefNetwork([BernoulliRBM(width, gibbs_steps=1, jumps=False) for width in widths], n_iter=epochs)
 
     cases = {
         "autoencoder 784-1000-500-250-30": (

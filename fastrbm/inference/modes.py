@@ -16,7 +16,7 @@ from fastrbm.runtime.devices import upload
 from fastrbm_kernels.precision import full_precision
 from fastrbm_kernels.units import BERNOULLI
 
-# The search starts from so many training chains or annealed ones, as many scouts, and up to twice as many of the user's rows.
+# The search starts from so many chains, trained or annealed; as many scouts; and up to twice as many given rows.
 STARTS = 128
 MOST_CELLS = 64
 SHORT_ANNEALING, BURN_IN = 200, 30
@@ -63,13 +63,17 @@ def _starts(model: BernoulliModel, rows: Tensor | None) -> Tensor:
 @full_precision()
 def find_modes(model: BernoulliModel, rows: Tensor | None = None) -> Modes:
     """It takes no seed, so that the result can be kept for later calls."""
-    parameters, sampler = model.parameters, Sampler(model, seed=1, repeats=LOOKS)
+    parameters, sampler = model.parameters, Sampler(model, seed=1, repeats=2 * LOOKS)
     visible = _starts(model, rows)
 
     def means_after(sweeps: int) -> Tensor:
         return BERNOULLI.mean(parameters.visible_sums(sampler.sweep(visible, sweeps).to(parameters.weight.dtype)))
 
-    means = means_after(BURN_IN)
+    sampler.sweep(visible, BURN_IN)
+    # An average over time leaves out what varies inside a mode, by which a state could seem nearer to another's centre.
+    means = torch.zeros_like(visible, dtype=parameters.weight.dtype)
+    for _ in range(LOOKS):
+        means += means_after(SWEEPS_BETWEEN_LOOKS) / LOOKS
     centres = _spread_out(means, MOST_CELLS)
     paths = [_nearest(means, centres)]
     for _ in range(LOOKS):

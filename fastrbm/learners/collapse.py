@@ -48,9 +48,11 @@ class Guard(NamedTuple):
 
     @property
     def rate_factor(self) -> Tensor:
-        return SLOWDOWN**self.collapses
+        return torch.pow(SLOWDOWN, self.collapses)
 
-    def check(self, models: Sequence[Parameters], rows: Tensor, base_bias: Tensor, ranks: Ranks) -> None:
+    def check(
+        self, models: Sequence[Parameters], rows: Tensor, base_bias: Tensor, has_prior: bool, ranks: Ranks
+    ) -> None:
         """Judges the first of `models`. After a collapse, all of them become the best parameters."""
         if len(rows) < FEWEST_ROWS:
             return
@@ -58,7 +60,8 @@ class Guard(NamedTuple):
         latest, best = quick_scores(rows, models[0]), quick_scores(rows, self.best)
         floor = quick_scores(rows, independent_columns(base_bias))
         losses = best - latest
-        allowed = LOST_GAIN * (best - floor).mean().clamp(min=0) - LOST_SCORE * floor.mean()
+        may_lose = 1.0 if has_prior else LOST_GAIN  # a prior may rightly cost all of the gain
+        allowed = may_lose * (best - floor).mean().clamp(min=0) - LOST_SCORE * floor.mean()
         noise = 3 * losses.std() / len(losses) ** 0.5
         verdicts = torch.stack([losses.mean() > allowed.maximum(noise), losses.mean() > 0])
         collapsed, fell = ranks.max(verdicts.to(losses.dtype))

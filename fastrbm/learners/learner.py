@@ -87,8 +87,8 @@ class Stepper(ABC):
     # A step's cost, from which the loop decides how often to wait for the device.
     products: int
     rows: int
-    # The final parameters are kept if their validation score is within this share of the best.
-    worth_of_the_end = 0.0
+    # The last share of the schedule that a good model cannot do without, if there is one.
+    settling_share = 0.0
 
     @abstractmethod
     def before_steps(self) -> list[Tensor]:

@@ -19,8 +19,9 @@ _AUTO_CHAINS = 128
 _FEWEST_ROWS_TO_HOLD_OUT = 30
 # With averaging, the rate falls only to this share of its start: the chains need it to keep moving.
 _FINAL_RATE = 0.5
-# The fraction of a fit at which it starts to settle, and its rate from there to the end as shares of the usual one.
-_SETTLE_FROM = 0.85
+# The share of a fit in which it settles, and its first and last rate there as shares of the usual one.
+SETTLING_SHARE = 0.15
+_SETTLE_FROM = 1 - SETTLING_SHARE
 _SETTLING_RATES = (0.2, 0.002)
 
 

@@ -15,7 +15,7 @@ from fastrbm.inference.tempering import Exchange
 from fastrbm.learners.collapse import Guard
 from fastrbm.learners.learner import Run, Stepper
 from fastrbm.learners.pcd_launches import JUMP_EVERY, launches
-from fastrbm.learners.pcd_schedules import PcdSchedules
+from fastrbm.learners.pcd_schedules import SETTLING_SHARE, PcdSchedules
 from fastrbm.ops.checks import check_chains, check_state
 from fastrbm.runtime.devices import upload
 from fastrbm.runtime.seeds import Purpose, generator, seed_from
@@ -59,8 +59,7 @@ class PcdStepper(Stepper):
         learner.route, self.update = run.choose_route(job, learner.route, run.data.planned_steps(run.timeline))
         self.exchange = self._exchange(run) if settings.n_temperatures > 1 else None
         self.products = 3 + 2 * settings.sweeps * settings.n_temperatures
-        # The pseudo-likelihood is blind to the modes' shares, which only settled parameters have right.
-        self.worth_of_the_end = 0.02 if settings.settles else 0.0
+        self.settling_share = SETTLING_SHARE * settings.settles
         self.rows = max(run.timeline.batch_size, chain_count)
 
     def _exchange(self, run: Run) -> Exchange:
@@ -135,7 +134,8 @@ class PcdStepper(Stepper):
         models = [learner.parameters] if learner.unaveraged is None else [learner.parameters, learner.unaveraged]
         base_bias = learner.model(self.settings.precision).base_bias
         assert base_bias is not None
-        guard.check(models, self.data.probe(self.timeline)[0], base_bias, self.ranks)
+        has_prior = bool(self.rule.l1 or self.rule.l2)
+        guard.check(models, self.data.probe(self.timeline)[0], base_bias, has_prior, self.ranks)
 
     def advance(self, segment: Segment, fractions: np.ndarray, steps_done: int) -> Tensor:
         learner, guard = self.learner, self.learner.guard

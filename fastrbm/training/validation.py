@@ -14,6 +14,10 @@ FEWEST_CHECKS = 12
 PATIENCE = 4
 # Rows held out by default join the training at this fraction of it, if overfitting has not ended it sooner.
 RETURN_FRACTION = 0.6
+# A fit that stops early still settles for this many steps.
+SETTLING_STEPS = 1000
+# The score is blind to the modes' shares, so settled parameters are kept if they are within this share of the best.
+WORTH_OF_SETTLING = 0.02
 
 
 class Check(NamedTuple):
@@ -56,15 +60,20 @@ def check(learner: Learner, data: TrainingSet, progress: Progress) -> Check:
     return Check(figures, row_scores, overfitted)
 
 
-def _finish_quickly_from(best: Best, learner: Learner, progress: Progress) -> None:
+def _finish_quickly_from(best: Best, learner: Learner, progress: Progress, settling_share: float) -> None:
     learner.restore(best.model_tensors)
+    epochs, fraction = max(best.epoch // 3, 2), best.fraction
+    if settling_share:  # it keeps its length, as far as it needs to, while the rest is cut short
+        settling = math.ceil(min(SETTLING_STEPS / progress.steps_per_epoch, settling_share * progress.epochs))
+        epochs += settling
+        fraction = max(fraction, 1 - settling_share * epochs / settling)
     progress.restart_epoch = progress.epoch
-    progress.restart_fraction = best.fraction
-    progress.epochs = min(progress.epochs, progress.epoch + max(best.epoch // 3, 2))
+    progress.restart_fraction = fraction
+    progress.epochs = min(progress.epochs, progress.epoch + epochs)
     progress.may_stop_early = False
 
 
-def act_on(latest: Check, learner: Learner, progress: Progress, worth_of_the_end: float) -> None:
+def act_on(latest: Check, learner: Learner, progress: Progress, settling_share: float) -> None:
     """Called after the epoch's figures are recorded."""
     if latest.row_scores is None:
         return
@@ -77,11 +86,11 @@ def act_on(latest: Check, learner: Learner, progress: Progress, worth_of_the_end
 
     stop = progress.worse_checks >= PATIENCE and progress.epoch >= 1.25 * progress.best.epoch
     if stop and progress.may_stop_early and not progress.finished:
-        _finish_quickly_from(progress.best, learner, progress)
+        _finish_quickly_from(progress.best, learner, progress, settling_share)
     if progress.held_rows_return and (stop or fraction >= RETURN_FRACTION):
         progress.holding_out = progress.held_rows_return = False
         progress.best = None
     elif progress.finished:
-        if score < progress.best.score - worth_of_the_end * abs(progress.best.score):
+        if score < progress.best.score - bool(settling_share) * WORTH_OF_SETTLING * abs(progress.best.score):
             learner.restore(progress.best.model_tensors)
         progress.best = None
