@@ -47,7 +47,7 @@ OUTCOMES = {
         "np.array_equal(bottom_halves[:, :32], X[:5, :32]) and np.abs(bottom_halves - X[:5]).mean() < 0.15",
     ],
     "pretraining.md": [
-        "(predicted == y).mean() > 0.6",
+        "(predicted == y).mean() > 0.9",
         "(autoencoder(torch.tensor(X).float()) - torch.tensor(X)).square().mean() < -stack.score(X)",
     ],
     "scaling.md": ["model.n_iter_ == 3 and -model.score(X) < 0.3 * X.var(0).mean()"],

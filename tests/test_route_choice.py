@@ -105,6 +105,7 @@ def wide():
     ],
 )
 def test_samplers_plan_the_sweeps_that_they_make_on_bool_where_they_can(wide, call, expected, monkeypatch):
+    wide.sample(n_steps=1)  # the search for modes is made once
     requests = spy_on_routes(monkeypatch)
     call(wide)
     assert [(request.job.visible_type, request.planned_steps) for request in requests] == expected

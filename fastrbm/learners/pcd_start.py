@@ -8,6 +8,8 @@ from torch import Tensor
 from fastrbm.learners.learner import Run, random_weight
 
 MOST_AXES = 32
+# In a shorter fit the units stay near the axes, and few of them vary, which makes poor features.
+FEWEST_UPDATES = 1000
 
 
 def _principal_axes(rows: np.ndarray, count: int) -> np.ndarray:
@@ -22,7 +24,7 @@ def starting_weight(run: Run, from_data: bool) -> Tensor:
     # A few units that start alike all chase the data's first principal component, so they start further apart.
     deviation = min(max(1 / (visible**0.5 + hidden**0.5), 3 / hidden), 4 / visible**0.5, 0.15)
     weight = random_weight(run, deviation)
-    if from_data:
+    if from_data and (run.data.planned_steps(run.timeline) or FEWEST_UPDATES) >= FEWEST_UPDATES:
         rows = run.data.probe(run.timeline)[0].cpu().double().numpy()
         axes = run.data.ranks.gather(_principal_axes(rows, min(hidden, MOST_AXES)))[0]
         weight[:, : len(axes)] = torch.from_numpy(axes.T).to(weight)
