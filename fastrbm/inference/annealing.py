@@ -12,7 +12,7 @@ from fastrbm.inference.model import BernoulliModel
 from fastrbm.inference.sweeps import checked_sweeps_job, run_sweeps
 from fastrbm.runtime.devices import upload
 from fastrbm_kernels import select
-from fastrbm_kernels.state import Tempering
+from fastrbm_kernels.state import Parameters, Tempering
 from fastrbm_kernels.units import BERNOULLI
 
 
@@ -23,6 +23,18 @@ def log_mean(log_weights: Tensor) -> tuple[float, float]:
     return float(log_weights.logsumexp(0)) - math.log(count), float(relative.std()) / math.sqrt(count)
 
 
+def resampled(visible: Tensor, log_weights: Tensor, count: int, random: np.random.Generator) -> Tensor:
+    chances = log_weights.softmax(0).cpu().numpy()
+    return visible[upload(random.choice(len(visible), count, p=chances), visible.device)]
+
+
+def as_kernels_see(model: BernoulliModel) -> Parameters:
+    """Their operands are fp16. Annealing to that rounded model is exact, and one more weight undoes it."""
+    if model.precision == "highest":
+        return model.parameters
+    return model.parameters._replace(weight=model.parameters.weight.clamp(-6e4, 6e4).half().float())
+
+
 def _ladder(steps: int) -> Tensor:
     """Denser near the model, where chains mix slowest."""
     return 1 - torch.linspace(1, 0, steps + 1, dtype=torch.float64, device="cpu") ** 1.5
@@ -31,13 +43,11 @@ def _ladder(steps: int) -> Tensor:
 class Annealer:
     """The random streams of one computation. `runs` says how many runs like the present one it will make."""
 
-    def __init__(self, model: BernoulliModel, seed: int) -> None:
+    def __init__(self, model: BernoulliModel, seed: int, rounded: Parameters | None = None) -> None:
+        """Annealers of one model can share its `rounded` copy, from `as_kernels_see`."""
         self.model = model
-        weight = model.parameters.weight
-        # The kernels' operands are fp16. Annealing to that rounded model is exact, and one more weight undoes it.
-        rounded = weight if model.precision == "highest" else weight.clamp(-6e4, 6e4).half().float()
-        self.rounded = model.parameters._replace(weight=rounded)
-        self.rng = ops.random_state(seed, weight.device)
+        self.rounded = rounded or as_kernels_see(model)
+        self.rng = ops.random_state(seed, self.rounded.weight.device)
         self.random = np.random.default_rng(seed)
         self.base_bias = self._own_base_bias() if model.base_bias is None else model.base_bias
 
@@ -87,7 +97,3 @@ class Annealer:
     def reverse(self, visible: Tensor, steps: int, runs: int = 1) -> Tensor:
         """From the model's own samples: log-weights whose exponentials have the mean Z_base / Z."""
         return -self._rounding(visible) + self._anneal(visible.clone(), _ladder(steps).flip(0), runs)
-
-    def resampled(self, visible: Tensor, log_weights: Tensor) -> Tensor:
-        chances = log_weights.softmax(0).cpu().numpy()
-        return visible[upload(self.random.choice(len(visible), len(visible), p=chances), visible.device)]

@@ -8,7 +8,7 @@ import torch
 from scipy.special import logsumexp, softmax
 from torch import Tensor
 
-from fastrbm.inference.annealing import Annealer, log_mean
+from fastrbm.inference.annealing import Annealer, log_mean, resampled
 from fastrbm.inference.enumeration import enumerate_states, smaller_layer_first
 from fastrbm.inference.model import BernoulliModel
 from fastrbm.inference.modes import Modes
@@ -66,7 +66,9 @@ def exact_log_partition(parameters: Parameters) -> LogPartition:
 def _bracket(runs: Runs, steps: int, model_samples: Tensor | None) -> list[float]:
     """The stratum's log mass: forward, reverse, and the bounds below and above; then the two standard errors."""
     annealer = runs.stratum.annealer
-    starts = annealer.resampled(runs.ends, runs.log_weights) if model_samples is None else model_samples
+    starts = model_samples
+    if starts is None:
+        starts = resampled(runs.ends, runs.log_weights, len(runs.ends), annealer.random)
     reverse_weights = annealer.reverse(starts, steps, runs=2)
     inside = runs.log_weights[runs.log_weights > -math.inf]
     base = annealer.base_log_partition + math.log(len(inside) / len(runs.ends))

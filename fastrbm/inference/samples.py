@@ -7,13 +7,13 @@ import torch
 from scipy.special import softmax
 from torch import Tensor
 
-from fastrbm.inference.annealing import Annealer
+from fastrbm.inference.annealing import Annealer, resampled
 from fastrbm.inference.jumps import Jumper
 from fastrbm.inference.model import BernoulliModel
 from fastrbm.inference.modes import Modes
 from fastrbm.inference.sampling import Sampler, starting_points
 from fastrbm.inference.strata import Runs, strata_of, weighed
-from fastrbm.runtime.devices import upload
+from fastrbm.inference.sweeps import run_sweeps
 from fastrbm.runtime.seeds import Purpose, generator, seed_from
 from fastrbm_kernels.precision import full_precision
 
@@ -32,9 +32,11 @@ def sweep_and_jump(sampler: Sampler, visible: Tensor, sweeps: int, modes: Modes)
         sampler.sweep(visible, sweeps)
         return
     jumper = Jumper(sampler.parameters, seed_from(sampler.random))
+    operation = sampler.choose(sampler.parameters, visible, sweeps)
     starts = range(0, sweeps, SWEEPS_BETWEEN_JUMPS)
     for index in sampler.rounds(len(starts), visible, SWEEPS_BETWEEN_JUMPS):
-        hidden = sampler.sweep(visible, min(SWEEPS_BETWEEN_JUMPS, sweeps - starts[index]), times=len(starts))
+        length = min(SWEEPS_BETWEEN_JUMPS, sweeps - starts[index])
+        hidden = run_sweeps(operation, visible, sampler.parameters, sampler.rng, length)[0]
         jumper.jump(hidden, modes.anchors)
         visible.copy_(jumper.visible_from(hidden))
 
@@ -53,8 +55,7 @@ def _weighed_modes(model: BernoulliModel, modes: Modes, seed: int) -> list[Runs]
 
 def _resampled(found: list[Runs], count: int, random: np.random.Generator) -> Tensor:
     log_weights = torch.cat([runs.log_weights + runs.stratum.annealer.base_log_partition for runs in found])
-    ends = torch.cat([runs.ends for runs in found])
-    return ends[upload(random.choice(len(ends), count, p=log_weights.softmax(0).cpu().numpy()), ends.device)]
+    return resampled(torch.cat([runs.ends for runs in found]), log_weights, count, random)
 
 
 @full_precision()

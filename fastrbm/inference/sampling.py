@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastrbm import ops
-from fastrbm.inference.annealing import Annealer
+from fastrbm.inference.annealing import Annealer, resampled
 from fastrbm.inference.enumeration import bits_of, enumerate_states, smaller_layer_first
 from fastrbm.inference.model import BernoulliModel
 from fastrbm.inference.sweeps import checked_sweeps_job, run_sweeps
@@ -46,12 +46,12 @@ class Sampler:
         every = steps_between_waits(weight.device, products=2 * sweeps_each, rows=len(states), weights=weight.numel())
         return paced(range(count), weight.device, every)
 
-    def _sweep(self, parameters: Parameters, states: Tensor, sweeps: int, times: int = 1) -> Tensor:
-        return run_sweeps(self.choose(parameters, states, sweeps * times), states, parameters, self.rng, sweeps)[0]
+    def _sweep(self, parameters: Parameters, states: Tensor, sweeps: int) -> Tensor:
+        return run_sweeps(self.choose(parameters, states, sweeps), states, parameters, self.rng, sweeps)[0]
 
-    def sweep(self, visible: Tensor, sweeps: int, times: int = 1) -> Tensor:
-        """Advances `visible` in place, as one of so many `times`. Returns the hidden states."""
-        return self._sweep(self.parameters, visible, sweeps, times)
+    def sweep(self, visible: Tensor, sweeps: int) -> Tensor:
+        """Advances `visible` in place. Returns the hidden states."""
+        return self._sweep(self.parameters, visible, sweeps)
 
     def advanced(self, rows: Tensor, sweeps: int) -> Tensor:
         """New bool states, `sweeps` on from `rows`, which may hold probabilities."""
@@ -96,4 +96,4 @@ def starting_points(model: BernoulliModel, count: int, seed: int) -> Tensor:
     ends, log_weights = annealer.forward(chains=max(count, 64), steps=1000)
     # Weights correct the shares of the modes, but uneven ones would leave copies of a few chains.
     even = 1 / float(log_weights.softmax(0).square().sum()) > len(ends) / 10
-    return (annealer.resampled(ends, log_weights) if even else ends)[:count]
+    return (resampled(ends, log_weights, len(ends), annealer.random) if even else ends)[:count]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from fastrbm.inference.annealing import Annealer, log_mean
+from fastrbm.inference.annealing import Annealer, as_kernels_see, log_mean
 from fastrbm.inference.model import BernoulliModel
 from fastrbm.inference.modes import Modes
 from fastrbm.runtime.seeds import seed_from
@@ -35,8 +35,9 @@ class Runs(NamedTuple):
 
 
 def strata_of(model: BernoulliModel, modes: Modes, seeds: np.random.Generator) -> list[Stratum]:
+    rounded = as_kernels_see(model)
     return [
-        Stratum(Annealer(model._replace(base_bias=base_bias), seed_from(seeds)), modes, number)
+        Stratum(Annealer(model._replace(base_bias=base_bias), seed_from(seeds), rounded), modes, number)
         for number, base_bias in enumerate(modes.base_biases)
     ]
 

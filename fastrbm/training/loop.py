@@ -156,11 +156,12 @@ class Loop:
             stop.number = stop.number or signal_number
         if signal_number or overdue or self.progress.finished:
             self.stepper.join_ranks()
-            if self.progress.finished and not self.progress.open_ended:
+            fit_has_ended = self.progress.finished and not self.progress.open_ended
+            if fit_has_ended or checkpoints is not None:
                 self.learner.publish()
+            if fit_has_ended:
                 diagnostics.record(self.learner, self.stepper, self.data, self.progress)
             if checkpoints is not None:
-                self.learner.publish()
                 with ranks.together():
                     if ranks.rank == 0:
                         checkpoints.write()
