@@ -211,9 +211,7 @@ class Preprocessing:
             >>> steps.to_dict()["source_width"]
             2
         """
-        # Without the unused names for weights, version 0.1.0 can still apply the steps.
-        used = {name: value for name, value in asdict(self).items() if value is not None or "weight" not in name}
-        return {name: list(value) if isinstance(value, tuple) else value for name, value in used.items()}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
