@@ -63,4 +63,6 @@ def test_a_fit_holds_so_many_copies_of_w(model, copies, validated_copies, valida
     validation = (DATA, DATA) if isinstance(model, ReluLayer) else DATA
     with PeakBytes() as counter:
         clone(model).fit(DATA, DATA, validation=validation if validated else None)
-    assert 0 <= counter.peak / W_BYTES - (validated_copies if validated else copies) < 0.8
+    # The check for collapse scores rows while every copy is alive.
+    spare = 0.8 if getattr(model, "learning_rate", None) == "auto" else 0.5
+    assert 0 <= counter.peak / W_BYTES - (validated_copies if validated else copies) < spare
