@@ -14,8 +14,8 @@ from fastrbm_kernels.baseline import by_hand
 from fastrbm_kernels.baseline.entries import WORKS, binary_rows, starting_model
 
 # Shares of the step's length. bf16 operands alone cost 0.2–0.6%, and up to 2.1% where the published rule meets a kink.
-GPU_TOLERANCE = dict.fromkeys(WORKS, 0.02) | {"published step": 0.05}
-CPU_TOLERANCE = 0.001
+TOLERANCE_IN_16_BITS = dict.fromkeys(WORKS, 0.02) | {"published step": 0.05}
+TOLERANCE_IN_FP32 = 0.001
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -58,7 +58,7 @@ def check(work: str, name: str, x: Tensor, model: ops.Parameters) -> None:
     elif "PCD" in work:  # biases that leave nothing to chance, so that every library's update is known
         model = model._replace(visible_bias=torch.where(ramp > 0, 20.0, -20.0))
     exact, got = ops.Parameters(*(p.double() for p in model)), _run(work, name, x, model, 1)
-    tolerance = GPU_TOLERANCE[work] if x.is_cuda else CPU_TOLERANCE
+    tolerance = TOLERANCE_IN_16_BITS[work] if x.is_cuda or name == "fastrbm" else TOLERANCE_IN_FP32
 
     if name == "products":
         assert (got - x.double() @ exact.weight).norm() < tolerance * got.norm()

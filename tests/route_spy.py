@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fastrbm_kernels import select
-from fastrbm_kernels.job import STEPS, SWEEPS, UPDATES, Job
+from fastrbm_kernels.job import JUMPS, STEPS, SWEEPS, UPDATES, Job
 
 
 class Request(NamedTuple):
@@ -28,6 +28,11 @@ def _checked_steps(job, arguments):
         assert (tempering is not None, clamped is not None) == (job.tempered, job.clamped)
         assert all(tensor.dtype == job.weight_type for tensor in tempering or ())
         return sweeps
+    if job.operation == JUMPS:
+        hidden, anchors, _, _, scouts, given, _ = arguments
+        assert (anchors.dtype, hidden.dtype, given is not None) == (job.visible_type, torch.bool, job.clamped)
+        assert hidden.is_contiguous() and len(hidden) <= job.chains and len(anchors) + scouts <= job.rows
+        return 1
     if job.operation == STEPS:
         data, second_layer, order, schedule = arguments[:4]
     else:
@@ -44,7 +49,10 @@ def _checked_steps(job, arguments):
 
 
 def spy_on_routes(monkeypatch, before_launch=None):
-    """Returns the list of requests, which grows. `before_launch` is called with the job and the launch's arguments."""
+    """Returns the list of requests, which grows.
+
+    `before_launch` is called with the job and the arguments of each launch but a jump's.
+    """
     requests = []
     choose = select.choose
 
@@ -55,7 +63,7 @@ def spy_on_routes(monkeypatch, before_launch=None):
 
         def run(*arguments):
             request.launches.append(_checked_steps(job, arguments))
-            if before_launch is not None:
+            if before_launch is not None and job.operation != JUMPS:
                 before_launch(job, arguments)
             return choice.run(*arguments)
 

@@ -25,11 +25,13 @@ class Place(NamedTuple):
     def job(
         self, kind, visible=37, hidden=19, rows=20, highest=False, dtype=None, weight_type=torch.float32, **options
     ):
-        """`kind` is "sweeps", "updates", "passes" or "steps"."""
+        """`kind` is "sweeps", "updates", "jumps", "passes" or "steps"."""
         weight = torch.empty(visible, hidden, dtype=weight_type, device=self.device)
         if kind == "sweeps":
             dtype = dtype or torch.bool
             job = jobs.sweeps_job(weight, dtype, dtype, rows, highest, **options)
+        elif kind == "jumps":
+            job = jobs.jumps_job(weight, dtype or torch.float32, rows, options.pop("chains", rows), highest, **options)
         elif kind == "updates":
             chains, rule = options.pop("chains", rows), options.pop("rule", UpdateRule())
             job = jobs.updates_job(weight, dtype or torch.float32, torch.bool, rows, chains, rule, highest, **options)

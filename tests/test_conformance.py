@@ -7,10 +7,11 @@ import torch
 from route_support import place_of
 from torch.utils._pytree import tree_map_only
 
+from fastrbm_kernels.calls import StepsCall
 from fastrbm_kernels.routes import ROUTES
 from fastrbm_kernels.state import Parameters, Rule, Tempering, UpdateRule
 from fastrbm_kernels.trial import checks
-from fastrbm_kernels.trial.problems import Maker, StepsCall
+from fastrbm_kernels.trial.problems import Maker
 
 if find_spec("triton"):
     from kernel_support import strict_launches  # noqa: F401
@@ -40,6 +41,9 @@ OTHER_JOBS = {
     "update with priors": {"kind": "updates", "rule": UpdateRule(3, l1=1, l2=1), "dtype": torch.bool, "chains": 40},
     "the paper's update": {"kind": "updates", "rule": UpdateRule(centered=False, sampled_hidden=True), "chains": 3},
     "fp32 update": {"kind": "updates", "highest": True, "dtype": torch.uint8},
+    "jump": {"kind": "jumps", "chains": 150},
+    "fp32 jump from bool anchors": {"kind": "jumps", "highest": True, "dtype": torch.bool, "rows": 130},
+    "jump with known values": {"kind": "jumps", "clamped": True, "chains": 150},
     "ranks' update": {"kind": "updates", "distributed": True, "rule": UpdateRule(l1=1)},
 }
 SHAPES = {"one unit": (1, 1, 2), "wide": (5, 130, 3), "tall, with many rows": (131, 3, 70)}
@@ -59,30 +63,30 @@ def first_operation(place, job):
 def test_every_variant_matches_float64_and_repeats(place, name):
     job = place.job(**MAIN_JOBS[name])
     for variant in place.variants(job):
-        checks.check(place.route.prepare(job, variant), job, place.route.stream_type)
+        checks.check(place.route.prepare(job, variant), job)
 
 
 @pytest.mark.parametrize("name", OTHER_JOBS)
 def test_every_kind_of_job_matches_float64_and_repeats(place, name):
     job = place.job(**OTHER_JOBS[name])
     operation, sizes = first_operation(place, job), checks.checked_sizes(job)
-    checks.check_values(operation, job, *sizes, place.route.stream_type)
+    checks.check_values(operation, job, *sizes)
     checks.check_repeats(operation, job, *sizes, steps=2)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("kind", ["steps", "sweeps", "updates"])
+@pytest.mark.parametrize("kind", ["steps", "sweeps", "updates", "jumps"])
 def test_awkward_shapes(place, kind, shape):
     visible, hidden, rows = SHAPES[shape]
     job = place.job(kind, visible, hidden, rows)
     operation = first_operation(place, job)
-    checks.check_values(operation, job, rows * bool(job.rows), rows * bool(job.chains), place.route.stream_type)
+    checks.check_values(operation, job, rows * bool(job.rows), rows * bool(job.chains))
 
 
 @pytest.mark.parametrize("name", ["step", "sweep", "update"])
 def test_a_call_may_have_fewer_rows_and_chains_than_its_job(place, name):
     job = place.job(**MAIN_JOBS[name])
-    checks.check_values(first_operation(place, job), job, min(job.rows, 1), min(job.chains, 1), place.route.stream_type)
+    checks.check_values(first_operation(place, job), job, min(job.rows, 1), min(job.chains, 1))
 
 
 def misaligned(tensor):
@@ -106,7 +110,7 @@ def test_arguments_need_no_alignment(place, name):
             tensor.copy_(copy)
         return result
 
-    checks.check_values(on_misaligned_copies, job, *checks.checked_sizes(job), place.route.stream_type)
+    checks.check_values(on_misaligned_copies, job, *checks.checked_sizes(job))
 
 
 @pytest.mark.parametrize("layout", ["one for all chains", "transposed"])

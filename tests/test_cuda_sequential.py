@@ -7,10 +7,11 @@ import torch
 from cuda_emulator.places import place_within, prepared
 
 from fastrbm_kernels import reference
+from fastrbm_kernels.calls import StepsCall
 from fastrbm_kernels.job import Job
 from fastrbm_kernels.state import LOG_ERROR, LOG_STEPS, Rule
 from fastrbm_kernels.trial import checks
-from fastrbm_kernels.trial.problems import Maker, StepsCall
+from fastrbm_kernels.trial.problems import Maker
 
 TOLERANCE = 5e-5  # of the update, not of the weights
 RULES = {

@@ -4,6 +4,7 @@ The files in format_1/ and their expected outputs come from commit 5ce750a. Neve
 """
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,8 @@ import torch
 
 from fastrbm import BernoulliRBM, ReluLayer, load
 from fastrbm.cli import main
+from fastrbm_kernels import reference, select
+from fastrbm_kernels.reference.random import PhiloxStream
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastrbm.TrainingWarning")
 FOLDER = Path(__file__).with_name("format_1")
@@ -82,8 +85,28 @@ def test_an_interrupted_fit_finishes(name):
     np.testing.assert_allclose(outputs(model), EXPECTED[f"{name} finished"], atol=0.05)
 
 
+class ReleasedStream(PhiloxStream):
+    """The random numbers with which these files' fits were finished."""
+
+    def uniforms(self, chains, units):
+        generator = np.random.PCG64DXSM(self.seed)
+        generator.advance(self.draw * 0x9E3779B97F4A7C15F39CC0605CEDC835 % 2**128)
+        self.draw += 1
+        noise = generator.random_raw((chains * units + 1) // 2).view(np.int32)[: chains * units]
+        return torch.from_numpy(0.5 - noise / 2**32).view(chains, units)
+
+
+@pytest.fixture
+def released_draws(monkeypatch):
+    def choose(job, **options):
+        stream = {"stream_type": ReleasedStream} if job.chains else {}
+        return select.Choice("reference", partial(getattr(reference, job.operation), **stream))
+
+    monkeypatch.setattr(select, "choose", choose)
+
+
 @pytest.mark.parametrize("name", INTERRUPTED)
-def test_without_jumps_it_finishes_as_its_release_finished_it(name):
+def test_without_jumps_it_finishes_as_its_release_finished_it(name, released_draws):
     model = load(path_of(name), "cpu")
     for layer in getattr(model, "_layers", [model]):
         if isinstance(layer, BernoulliRBM):

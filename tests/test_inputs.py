@@ -185,6 +185,7 @@ def test_a_job_too_large_is_refused_at_once(model, cure):
 def test_a_wide_sparse_matrix_is_never_made_dense(monkeypatch):
     monkeypatch.setattr(shuffle, "WINDOW_VALUES", 2**19)
     data = scipy.sparse.random_array((2000, 20_000), density=1e-3, rng=0, dtype=np.float32, format="csr")
+    ReluRBM(4, n_iter=1).fit(data[:64])  # compiling is not counted
     tracemalloc.start()
     features = ReluRBM(4, n_iter=1, random_state=0).fit(data).transform(data)
     peak = tracemalloc.get_traced_memory()[1]

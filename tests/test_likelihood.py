@@ -122,7 +122,7 @@ def test_tempering_crosses_between_modes_that_trap_plain_chains():
     stuck = np.zeros((1000, 8), bool)
     assert model.gibbs(stuck, 200).mean() < 0.05
     sampler = Sampler(model._model(), seed=0)
-    fair_coins = sampler.parameters.weight.new_zeros(8)
+    fair_coins = sampler.parameters.weight.new_zeros(sum(sampler.parameters.weight.shape))
     ends = sampler.tempered(fair_coins.new_zeros(1000, 8), fair_coins, 300, 8)
     assert float((ends.sum(1) > 4).float().mean()) == pytest.approx(share, abs=0.06)
     assert (model.sample(1000, n_steps=20).sum(1) > 4).mean() == pytest.approx(share, abs=0.06)

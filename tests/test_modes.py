@@ -10,8 +10,8 @@ from scipy.stats import chisquare
 
 from fastrbm import BernoulliRBM, load
 from fastrbm.inference.enumeration import bits_of
-from fastrbm.inference.jumps import Jumper
-from fastrbm_kernels.state import Parameters
+from fastrbm_kernels.reference import mode_jumps
+from fastrbm_kernels.state import Given, Parameters
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastrbm.TrainingWarning")
 RANDOM = np.random.default_rng(0)
@@ -68,11 +68,11 @@ def test_a_jump_leaves_the_distribution_as_it_is(seed, clamp):
     hidden = bits_of(torch.tensor(random.choice(8, chains, p=chances)), 3).bool()
     before = hidden.clone()
 
-    jumper, anchors = Jumper(Parameters(*map(torch.tensor, arrays)), seed), torch.tensor(random.random((3, 4)))
-    rows = torch.tensor(row).expand(chains, 4)
-    known = jumper.given(rows.nan_to_num(), ~rows.isnan(), anchors) if clamp else None
+    parameters, anchors = Parameters(*map(torch.tensor, arrays)), torch.tensor(random.random((3, 4)))
+    rows, rng = torch.tensor(row).expand(chains, 4), torch.tensor([seed, 0])
+    known = Given(rows.nan_to_num(), ~rows.isnan(), torch.tensor([0.6, 0.3, 0.1]).log().expand(chains, 3))
     for _ in range(3):
-        jumper.jump(hidden, anchors, given=known)
+        mode_jumps(hidden, anchors, parameters, rng, scouts=0 if clamp else 2, given=known if clamp else None)
     counts = np.bincount(hidden.numpy() @ [1, 2, 4], minlength=8)
     assert chisquare(counts, chains * chances).pvalue > 1e-4
     assert (hidden != before).any(1).double().mean() > 0.1

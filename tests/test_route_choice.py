@@ -14,7 +14,7 @@ from fastrbm.data import feed, shuffle
 from fastrbm.inference import sweeps
 from fastrbm.training import loop
 from fastrbm_kernels import select
-from fastrbm_kernels.job import SWEEPS, UPDATES
+from fastrbm_kernels.job import JUMPS, SWEEPS, UPDATES
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastrbm.TrainingWarning")
 DATA = np.random.default_rng(0).random((90, 24))
@@ -28,7 +28,7 @@ def test_a_run_chooses_once_and_says_how_long_it_is(model, monkeypatch):
     requests = spy_on_routes(monkeypatch)
     monkeypatch.setattr(loop, "steps_between_waits", lambda *_: 5)
     model = clone(model).fit(DATA, DATA[:, :3]).partial_fit(DATA, DATA[:, :3])
-    fit, stream = requests
+    fit, stream = (request for request in requests if request.job.operation != JUMPS)
     assert fit.planned_steps == sum(fit.launches) == 24 and len(fit.launches) > 4
     assert stream.planned_steps is None and fit.preferred is None and stream.preferred is None
     assert model.route_ == select.choose(stream.job).name
@@ -38,7 +38,7 @@ def test_one_job_covers_the_batches_before_and_after_held_rows_rejoin(monkeypatc
     sizes = set()
     requests = spy_on_routes(monkeypatch, lambda job, arguments: sizes.add(len(arguments[1]) // len(arguments[2])))
     BernoulliRBM(4, batch_size=86, random_state=0).fit(BITS)
-    assert sizes == {81, 45} and [request.job.rows for request in requests] == [128]
+    assert sizes == {81, 45} and [request.job.rows for request in requests] == [128, 256]  # then the jumps'
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -101,13 +101,14 @@ def wide():
         (lambda model: model.gibbs(DATA, 50), [(torch.float32, 1), (torch.bool, 49)]),
         (lambda model: model.sample(5, n_steps=50), [(torch.bool, 1), (torch.bool, 50)]),
         (lambda model: model.sample(5, n_steps=50, n_temperatures=3), [(torch.bool, 1), (torch.bool, 50)]),
-        (lambda model: model.impute(np.where(BITS, np.nan, DATA), n_steps=40), [(torch.float32, 40)]),
+        (lambda model: model.impute(np.where(BITS, np.nan, DATA), n_steps=40), [(torch.float32, 40), (torch.bool, 20)]),
     ],
 )
 def test_samplers_plan_the_sweeps_that_they_make_on_bool_where_they_can(wide, call, expected, monkeypatch):
     wide.sample(n_steps=1)  # the search for modes is made once
     requests = spy_on_routes(monkeypatch)
     call(wide)
+    requests = [request for request in requests if request.job.operation == SWEEPS]
     assert [(request.job.visible_type, request.planned_steps) for request in requests] == expected
     assert all(sum(request.launches) == request.planned_steps for request in requests)
 

@@ -11,6 +11,7 @@ from made_up_routes import MadeUp
 from route_support import CPU, SMALL_CARD, Place
 
 from fastrbm_kernels import select
+from fastrbm_kernels.cache import cache_folder
 from fastrbm_kernels.errors import RouteWarning
 from fastrbm_kernels.job import Card
 from fastrbm_kernels.routes import ReferenceRoute
@@ -205,7 +206,7 @@ def test_ranks_take_the_first_ranks_best_route_that_all_have(use, trials):
 def test_a_damaged_record_costs_another_trial(contents, use, trials):
     use(MadeUp("right"), FLOOR)
     select.choose(JOB)
-    for path in record.cache_folder().rglob("*.json"):
+    for path in cache_folder().rglob("*.json"):
         path.write_bytes(contents)
     for _ in range(2):
         use(MadeUp("right"), FLOOR)

@@ -5,9 +5,9 @@ import torch
 from route_support import CPU, SMALL_CARD, Place
 
 from fastrbm_kernels import reference
+from fastrbm_kernels.calls import PassesCall, StepsCall, SweepsCall, UpdatesCall
 from fastrbm_kernels.routes import ReferenceRoute
 from fastrbm_kernels.trial import checks
-from fastrbm_kernels.trial.problems import PassesCall, StepsCall, SweepsCall, UpdatesCall
 
 CALLS = {"passes": PassesCall, "steps": StepsCall, "sweeps": SweepsCall, "updates": UpdatesCall}
 

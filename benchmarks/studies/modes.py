@@ -16,6 +16,7 @@ from fastrbm.errors import LikelihoodWarning
 from fastrbm.inference.annealing import Annealer, log_mean
 
 TRAINING_ROWS, SAMPLES, ENUMERABLE = 4000, 4000, 20
+ANNEALING_STEPS = 20_000  # shared by the modes
 SEEDS = {14: 5, 64: 2, 256: 1}
 
 
@@ -35,14 +36,16 @@ def shares(rows: np.ndarray, means: np.ndarray) -> np.ndarray:
     return np.bincount(nearest(rows, means), minlength=len(means)) / len(rows)
 
 
-def own_shares(model: BernoulliRBM, means: np.ndarray) -> np.ndarray:
+def own_shares(model: BernoulliRBM, rows: np.ndarray, means: np.ndarray) -> np.ndarray:
     """From exact samples where there are any, and else by annealing from each true mode's mean."""
     if model.n_components <= ENUMERABLE:
         return shares(model.sample(200_000, random_state=0), means)
     masses = []
-    for mode, mean in enumerate(torch.tensor(means, dtype=torch.float32)):
-        annealer = Annealer(model._model()._replace(base_bias=mean.logit(eps=0.02)), seed=mode)
-        ends, log_weights = annealer.forward(chains=64, steps=1500)
+    for mode in range(len(means)):
+        own = rows[nearest(rows, means) == mode].astype(np.float32)
+        base_bias = torch.tensor(np.r_[own.mean(0), model.transform(own).mean(0)]).logit(eps=0.01)
+        annealer = Annealer(model._model()._replace(base_bias=base_bias), seed=mode)
+        ends, log_weights = annealer.forward(chains=256, steps=ANNEALING_STEPS // len(means))
         log_weights[nearest(ends.numpy(), means) != mode] = -torch.inf
         masses.append(annealer.base_log_partition + log_mean(log_weights)[0])
     return softmax(masses)
@@ -60,7 +63,7 @@ def measure(seed: int, name: str, hidden: int) -> dict[str, Any]:
         "processor_seconds": time.process_time() - start,
         "jump_acceptance": model.diagnostics_["jump_acceptance"],
     }
-    own = own_shares(model, means)
+    own = own_shares(model, train, means)
     figures["model_to_data"] = distance(own, shares(train, means))
     figures["samples_to_model"] = distance(shares(model.sample(SAMPLES, n_steps=100), means), own)
     if hidden <= ENUMERABLE:

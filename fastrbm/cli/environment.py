@@ -10,10 +10,11 @@ import torch
 import fastrbm
 from fastrbm.runtime.devices import resolve_device
 from fastrbm_kernels import select
+from fastrbm_kernels.cache import cache_folder
 from fastrbm_kernels.job import card_of
 from fastrbm_kernels.toolchain import versions
 from fastrbm_kernels.trial.entrant import Outcome
-from fastrbm_kernels.trial.record import cache_folder, recorded_jobs
+from fastrbm_kernels.trial.record import recorded_jobs
 
 
 def _availability(device: torch.device) -> dict[str, str | None]:

@@ -1,6 +1,7 @@
 """The checked data of one call to fit, partial_fit or resume, shared out over the ranks."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -21,6 +22,7 @@ from fastrbm.runtime.seeds import Purpose, generator
 PROBE_ROWS = 1024
 VALIDATION_ROWS = 4096
 PROBE_VALUES = 2**22
+MEAN_ROWS = 2**16
 
 
 class RankData(NamedTuple):
@@ -163,6 +165,24 @@ class TrainingSet:
             parts = self.ranks.gather([tensor.cpu() for tensor in sample])
             sample = [torch.cat(tensors).to(self.device) for tensors in zip(*parts, strict=True)]
         return sample
+
+    def mean_of(self, function: Callable[[Tensor], Tensor], seed: int) -> Tensor:
+        """The weighted mean of a function of the inputs, from up to MEAN_ROWS of each shard. All ranks call this."""
+        source, share = self.sources[0], self.shards[self._own_shard].weight / sum(s.weight for s in self.shards)
+        chosen, weights = np.arange(source.rows), np.ones(source.rows) if self.weights is None else self.weights
+        if source.rows > MEAN_ROWS:
+            draws = generator(seed, Purpose.PROBE, self._own_shard, 1).choice(
+                chosen, MEAN_ROWS, p=weights / weights.sum()
+            )
+            chosen, weights = np.unique(draws, return_counts=True)
+        weights, step = weights * share / weights.sum(), source.chunk_starts(self.device).step
+        parts = (slice(start, start + step) for start in range(0, len(chosen), step))
+        total = sum(
+            upload(weights[part], self.device) @ function(source.read(chosen[part]).to(self.device)).double()
+            for part in parts
+        )
+        assert isinstance(total, Tensor)
+        return self.ranks.sum(total) if len(self.shards) > 1 else total
 
     def probe(self, timeline: Timeline) -> list[Tensor]:
         """A fixed sample of the rows in training."""

@@ -1,10 +1,11 @@
-"""Annealed importance sampling: moves chains between independent visible units and the model."""
+"""Annealed importance sampling: moves chains between independent units and the model."""
 
 import math
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fastrbm import ops
 from fastrbm.inference.likelihood import free_energy
@@ -12,7 +13,7 @@ from fastrbm.inference.model import BernoulliModel
 from fastrbm.inference.sweeps import checked_sweeps_job, run_sweeps
 from fastrbm.runtime.devices import upload
 from fastrbm_kernels import select
-from fastrbm_kernels.state import Parameters, Tempering
+from fastrbm_kernels.state import LARGEST_OPERAND, OPERAND_GRID, Parameters, Tempering
 from fastrbm_kernels.units import BERNOULLI
 
 
@@ -32,7 +33,8 @@ def as_kernels_see(model: BernoulliModel) -> Parameters:
     """Their operands are fp16. Annealing to that rounded model is exact, and one more weight undoes it."""
     if model.precision == "highest":
         return model.parameters
-    return model.parameters._replace(weight=model.parameters.weight.clamp(-6e4, 6e4).half().float())
+    weight = model.parameters.weight.clamp(-LARGEST_OPERAND, LARGEST_OPERAND)
+    return model.parameters._replace(weight=weight.div_(OPERAND_GRID).round_().mul_(OPERAND_GRID).half().float())
 
 
 def _ladder(steps: int) -> Tensor:
@@ -58,15 +60,16 @@ class Annealer:
         they found, but softly, as such short runs misjudge it by several nats.
         """
         weight, visible_bias, _ = self.rounded
+        visible, hidden = weight.shape
         rates, found = [], []
         for start in (0 * visible_bias, visible_bias.clamp(-3, 3), (visible_bias + weight.sum(1)).clamp(-3, 3)):
-            self.base_bias = start
-            self.base_bias = ((self.forward(chains=64, steps=100, runs=3)[0].sum(0) + 1) / 66).logit()
+            self.base_bias = pad(start, (0, hidden))
+            self.base_bias[:visible] = ((self.forward(chains=64, steps=100, runs=3)[0].sum(0) + 1) / 66).logit()
             ends, log_weights = self.forward(chains=64, steps=200, runs=3)
             rates.append((ends.sum(0) + 0.5) / 65)
             found.append(self.base_log_partition + log_mean(log_weights)[0])
         shares = (weight.new_tensor(found) / 4).softmax(0)
-        return (shares[:, None] * torch.stack(rates)).sum(0).logit()
+        return pad((shares[:, None] * torch.stack(rates)).sum(0).logit(), (0, hidden))
 
     def _anneal(self, visible: Tensor, ladder: Tensor, runs: int) -> Tensor:
         weight = self.rounded.weight
@@ -84,13 +87,12 @@ class Annealer:
 
     @property
     def base_log_partition(self) -> float:
-        hidden = self.rounded.weight.shape[1]
-        return float(BERNOULLI.log_normaliser(self.base_bias.double()).sum()) + hidden * math.log(2)
+        return float(BERNOULLI.log_normaliser(self.base_bias.double()).sum())
 
     def forward(self, chains: int, steps: int, runs: int = 1) -> tuple[Tensor, Tensor]:
         """The ends of the runs, and log-weights whose exponentials have the mean Z / Z_base."""
         # The first sweep draws from the base exactly.
-        visible = self.base_bias.new_zeros(chains, len(self.base_bias), dtype=torch.bool)
+        visible = self.base_bias.new_zeros(chains, len(self.rounded.weight), dtype=torch.bool)
         log_weights = self._anneal(visible, _ladder(steps), runs)
         return visible, log_weights + self._rounding(visible)
 

@@ -12,5 +12,5 @@ class BernoulliModel(NamedTuple):
 
     parameters: Parameters
     precision: str
-    base_bias: Tensor | None = None  # of independent visible units with the data's means
+    base_bias: Tensor | None = None  # of independent units: visible ones with the data's means, then hidden ones
     chains: Tensor | None = None  # the hidden states of trained persistent chains

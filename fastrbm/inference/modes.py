@@ -9,11 +9,11 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from fastrbm.inference.annealing import Annealer
-from fastrbm.inference.jumps import Jumper
 from fastrbm.inference.model import BernoulliModel
 from fastrbm.inference.sampling import Sampler, starting_points
 from fastrbm.runtime.devices import upload
 from fastrbm_kernels.precision import full_precision
+from fastrbm_kernels.state import Parameters
 from fastrbm_kernels.units import BERNOULLI
 
 # The search starts from so many chains, trained or annealed; as many scouts; and up to twice as many given rows.
@@ -28,11 +28,22 @@ class Modes(NamedTuple):
 
     centres: Tensor  # (cells, visible)
     mode_of_cell: Tensor
-    base_biases: Tensor  # (modes, visible): of independent units with each mode's means
+    base_biases: Tensor  # (modes, visible + hidden): of independent units with each mode's means
     anchors: Tensor  # the states that the search ended in
 
     def of(self, visible: Tensor) -> Tensor:
         return self.mode_of_cell[_nearest(visible, self.centres)]
+
+
+def unit_means(visible: Tensor, parameters: Parameters) -> Tensor:
+    """For each state, the means of the visible and then the hidden units, with one sweep's noise left out."""
+    hidden = BERNOULLI.mean(parameters.hidden_sums(visible.to(parameters.weight.dtype)))
+    return torch.cat([BERNOULLI.mean(parameters.visible_sums(hidden)), hidden], 1)
+
+
+def base_with(means: Tensor) -> Tensor:
+    """The logits of independent units with about these means, none of which is certain."""
+    return means.logit(eps=0.01)
 
 
 def _nearest(states: Tensor, centres: Tensor) -> Tensor:
@@ -49,14 +60,15 @@ def _spread_out(points: Tensor, count: int) -> Tensor:
 
 
 def _starts(model: BernoulliModel, rows: Tensor | None) -> Tensor:
-    jumper = Jumper(model.parameters, seed=0)
-    starts = [jumper.scouts(STARTS, sweeps=1)]
+    sampler, weight = Sampler(model, seed=2), model.parameters.weight
+    coins = sampler.random.integers(2, size=(STARTS, weight.shape[1]), dtype=bool)
+    starts = [sampler.visible_from(upload(coins, weight.device))]
     if model.chains is not None:
         starts.append(starting_points(model, STARTS, seed=0))
     else:  # scouts alone may all fall into the many shallow modes
         starts.append(Annealer(model, seed=0).forward(STARTS, SHORT_ANNEALING)[0])
     if rows is not None:
-        starts.append(jumper.sample(rows))
+        starts.append(BERNOULLI.encode(rows))
     return torch.cat([states.bool() for states in starts])
 
 
@@ -76,9 +88,11 @@ def find_modes(model: BernoulliModel, rows: Tensor | None = None) -> Modes:
         means += means_after(SWEEPS_BETWEEN_LOOKS) / LOOKS
     centres = _spread_out(means, MOST_CELLS)
     paths = [_nearest(means, centres)]
+    both_layers = means.new_zeros(len(means), sum(parameters.weight.shape))
     for _ in range(LOOKS):
         means = means_after(SWEEPS_BETWEEN_LOOKS)
         paths.append(_nearest(means, centres))
+        both_layers += unit_means(visible, parameters) / LOOKS
     cells = torch.stack(paths).cpu().numpy()
 
     moves = coo_array((np.ones(cells[1:].size), (cells[:-1].ravel(), cells[1:].ravel())), shape=(len(centres),) * 2)
@@ -90,6 +104,6 @@ def find_modes(model: BernoulliModel, rows: Tensor | None = None) -> Modes:
     return Modes(
         centres=centres[upload(np.flatnonzero(kept), means.device)],
         mode_of_cell=upload(np.searchsorted(groups, group_of_cell[kept]), means.device),
-        base_biases=(members @ means / members.sum(1, keepdim=True)).logit(eps=0.02),
+        base_biases=base_with(members @ both_layers / members.sum(1, keepdim=True)),
         anchors=visible.to(means.dtype),
     )

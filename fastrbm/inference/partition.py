@@ -24,6 +24,8 @@ MOST_EXACT_UNITS = 25
 FIRST_STEPS = 1000
 MOST_STEPS = 16000
 WANTED_WIDTH = 0.5
+# By Markov's inequality, a forward estimate is this much too high in at most one run of twenty.
+LUCKY_EXCESS = 3.0
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ def _estimate(found: list[Runs], steps: int, model_samples: Tensor | None = None
 def annealed_log_partition(
     model: BernoulliModel, modes: Modes, chains: int, steps: int | None, seed: int
 ) -> LogPartition:
-    """Anneals the whole model and, if it has several modes, each of them. The higher lower bound is the better way.
+    """Anneals the whole model, and each of its modes. Those serve if they find more mass, or leave much less doubt.
 
     The whole model's reverse runs start from the training chains, if there are any, and all others from the forward
     runs' ends. With no `steps`, the runs lengthen until the interval is narrow.
@@ -116,7 +118,9 @@ def annealed_log_partition(
 
     if len(modes.base_biases) > 1 and (found := weighed(strata_of(model, modes, seeds), chains, length)):
         by_modes = _estimate(found, length)
-        if by_modes.lower > result.lower:
+        is_narrower = 2 * (by_modes.upper - by_modes.lower) < result.upper - result.lower
+        misses_mass = by_modes.upper < max(result.lower, result.forward - LUCKY_EXCESS)
+        if by_modes.lower > result.value or (is_narrower and not misses_mass):
             strata, model_samples, result = [runs.stratum for runs in found], None, by_modes
 
     # Strata take turns, so many of them get fewer steps each.

@@ -1,18 +1,17 @@
 """Samples of a Bernoulli RBM, in which each mode has the share that the model gives it."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 import torch
-from scipy.special import softmax
 from torch import Tensor
 
 from fastrbm.inference.annealing import Annealer, resampled
-from fastrbm.inference.jumps import Jumper
 from fastrbm.inference.model import BernoulliModel
 from fastrbm.inference.modes import Modes
 from fastrbm.inference.sampling import Sampler, starting_points
-from fastrbm.inference.strata import Runs, strata_of, weighed
+from fastrbm.inference.strata import Runs, glanced_at, hopeful_shares, shares_of, strata_of, weighed_closely
 from fastrbm.inference.sweeps import run_sweeps
 from fastrbm.runtime.seeds import Purpose, generator, seed_from
 from fastrbm_kernels.precision import full_precision
@@ -20,8 +19,8 @@ from fastrbm_kernels.precision import full_precision
 MOST_EXACT_UNITS = 20
 DEFAULT_SWEEPS = 1000
 SWEEPS_BETWEEN_JUMPS = 25
-# The annealing that weighs the modes, and the largest error of their shares at which it is believed.
-WEIGHING_CHAINS, WEIGHING_STEPS, MOST_SHARE_ERROR = 256, 1000, 0.25
+# The most sweeps of single chains that weigh the modes, and the largest error of their shares at which it is believed.
+WEIGHING_SWEEPS, MOST_SHARE_ERROR = 10**6, 0.25
 # Chains that run side by side hold at most this many values in a layer.
 _VALUES_AT_ONCE = {"cpu": 2**21, "cuda": 2**26}
 
@@ -31,30 +30,34 @@ def sweep_and_jump(sampler: Sampler, visible: Tensor, sweeps: int, modes: Modes)
     if len(modes.base_biases) == 1:
         sampler.sweep(visible, sweeps)
         return
-    jumper = Jumper(sampler.parameters, seed_from(sampler.random))
-    operation = sampler.choose(sampler.parameters, visible, sweeps)
+    jump = sampler.choose_jumps(len(visible), modes.anchors)
+    operation = sampler.choose(sampler.parameters, len(visible), visible.dtype, sweeps)
     starts = range(0, sweeps, SWEEPS_BETWEEN_JUMPS)
+    go_down = sampler.choose_way_down(len(visible), len(starts))
     for index in sampler.rounds(len(starts), visible, SWEEPS_BETWEEN_JUMPS):
         length = min(SWEEPS_BETWEEN_JUMPS, sweeps - starts[index])
         hidden = run_sweeps(operation, visible, sampler.parameters, sampler.rng, length)[0]
-        jumper.jump(hidden, modes.anchors)
-        visible.copy_(jumper.visible_from(hidden))
+        jump(hidden)
+        visible.copy_(go_down(hidden))
 
 
 def _weighed_modes(model: BernoulliModel, modes: Modes, seed: int) -> list[Runs]:
     """Empty if there is one mode, or if the training chains know the shares better than annealing can tell them."""
     if len(modes.base_biases) == 1:
         return []
-    found = weighed(strata_of(model, modes, generator(seed, Purpose.ANNEAL)), WEIGHING_CHAINS, WEIGHING_STEPS)
-    if not found:
+    strata = strata_of(model, modes, generator(seed, Purpose.ANNEAL))
+    found = glanced_at(strata)
+    found = weighed_closely(strata, found, hopeful_shares(found), WEIGHING_SWEEPS)
+    if all(runs.log_mass == -math.inf for runs in found):
         return []
-    shares = softmax([runs.log_mass for runs in found])
+    shares = shares_of(found)
     error = (shares * (1 - shares) * [runs.error for runs in found]).sum()
+    found = [runs for runs in found if runs.log_mass > -math.inf]
     return found if error <= MOST_SHARE_ERROR or model.chains is None else []
 
 
 def _resampled(found: list[Runs], count: int, random: np.random.Generator) -> Tensor:
-    log_weights = torch.cat([runs.log_weights + runs.stratum.annealer.base_log_partition for runs in found])
+    log_weights = torch.cat([runs.log_weights.log_softmax(0) + runs.log_mass for runs in found])
     return resampled(torch.cat([runs.ends for runs in found]), log_weights, count, random)
 
 

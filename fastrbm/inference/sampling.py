@@ -1,6 +1,6 @@
 """Chains of a Bernoulli RBM: where they start, and exact draws, Gibbs sweeps and parallel tempering."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -15,8 +15,9 @@ from fastrbm.inference.tempering import Exchange
 from fastrbm.runtime.devices import upload
 from fastrbm.runtime.pacing import paced, steps_between_waits
 from fastrbm_kernels import select
+from fastrbm_kernels.job import jumps_job
 from fastrbm_kernels.route import Operation
-from fastrbm_kernels.state import Parameters
+from fastrbm_kernels.state import Given, Parameters
 
 
 class Sampler:
@@ -33,12 +34,30 @@ class Sampler:
         self.random = np.random.default_rng(seed)
 
     def choose(
-        self, parameters: Parameters, states: Tensor, sweeps: int, tempered: bool = False, clamped: bool = False
+        self,
+        parameters: Parameters,
+        chains: int,
+        dtype: torch.dtype,
+        sweeps: int,
+        *,
+        tempered: bool = False,
+        clamped: bool = False,
     ) -> Operation:
-        job = checked_sweeps_job(
-            parameters, len(states), states.dtype, self.precision, tempered=tempered, clamped=clamped
-        )
+        job = checked_sweeps_job(parameters, chains, dtype, self.precision, tempered=tempered, clamped=clamped)
         return select.choose(job, planned_steps=sweeps * self.repeats).run
+
+    def choose_jumps(self, chains: int, anchors: Tensor, given: Given | None = None) -> Callable[[Tensor], Tensor]:
+        """A function that offers each of so many chains a jump. It moves their bool hidden states in place."""
+        weight, highest = self.parameters.weight, self.precision == "highest"
+        job = jumps_job(weight, anchors.dtype, len(anchors), chains, highest, clamped=given is not None)
+        operation = select.choose(job).run
+        return lambda hidden: operation(hidden, anchors, self.parameters, self.rng, 0, given, 0)
+
+    def choose_way_down(self, chains: int, times: int = 1) -> Callable[[Tensor], Tensor]:
+        """A function that draws visible states, given the bool hidden ones of so many chains."""
+        swapped = self.parameters.swapped()
+        operation = self.choose(swapped, chains, torch.bool, sweeps=times)
+        return lambda hidden: run_sweeps(operation, hidden.clone(), swapped, self.rng, 1)[0]
 
     def rounds(self, count: int, states: Tensor, sweeps_each: int) -> Iterator[int]:
         """range(count), for a loop of short launches."""
@@ -46,12 +65,10 @@ class Sampler:
         every = steps_between_waits(weight.device, products=2 * sweeps_each, rows=len(states), weights=weight.numel())
         return paced(range(count), weight.device, every)
 
-    def _sweep(self, parameters: Parameters, states: Tensor, sweeps: int) -> Tensor:
-        return run_sweeps(self.choose(parameters, states, sweeps), states, parameters, self.rng, sweeps)[0]
-
     def sweep(self, visible: Tensor, sweeps: int) -> Tensor:
         """Advances `visible` in place. Returns the hidden states."""
-        return self._sweep(self.parameters, visible, sweeps)
+        operation = self.choose(self.parameters, len(visible), visible.dtype, sweeps)
+        return run_sweeps(operation, visible, self.parameters, self.rng, sweeps)[0]
 
     def advanced(self, rows: Tensor, sweeps: int) -> Tensor:
         """New bool states, `sweeps` on from `rows`, which may hold probabilities."""
@@ -66,7 +83,7 @@ class Sampler:
         return visible
 
     def visible_from(self, hidden: Tensor) -> Tensor:
-        return self._sweep(self.parameters.swapped(), hidden.clone(), 1)
+        return self.choose_way_down(len(hidden))(hidden.bool())
 
     def exact(self, count: int) -> Tensor:
         """Independent draws, by enumerating the smaller layer."""
@@ -79,7 +96,7 @@ class Sampler:
     def tempered(self, visible: Tensor, base_bias: Tensor, sweeps: int, rungs: int) -> Tensor:
         ladders = visible[:, None, :].repeat(1, rungs, 1)
         states = ladders.flatten(0, 1)
-        operation = self.choose(self.parameters, states, sweeps, tempered=True)
+        operation = self.choose(self.parameters, len(states), states.dtype, sweeps, tempered=True)
         exchange = Exchange(operation, ladders, base_bias, sweeps=1)
         for turn in self.rounds(sweeps, states, sweeps_each=1):
             exchange.round(self.parameters, self.rng, turn, noise=1 - self.random.random(ladders.shape[:2]))

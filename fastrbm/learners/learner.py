@@ -102,6 +102,9 @@ class Stepper(ABC):
     def epoch_figures(self, log_means: np.ndarray) -> dict[str, float]:
         """An epoch's history, from the mean of its rows of log."""
 
+    def finish(self) -> None:  # noqa: B027 (optional)
+        """Called once a fit has taken its last step, and the ranks have been joined."""
+
     def diagnostics(self) -> dict[str, Any]:
         """What there is to say of a finished fit, beyond its features and units."""
         return {}

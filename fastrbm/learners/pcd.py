@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fastrbm import ops
 from fastrbm.data.checks import cosines
@@ -85,7 +86,8 @@ class PcdLearner(Learner):
 
     def model(self, precision: str, trained: bool = False) -> BernoulliModel:
         """Chains that have not been `trained` are coin flips, which say nothing of the model."""
-        base_bias = None if self.moments is None else _base_bias(self.moments)
+        hidden = len(self.parameters.hidden_bias)
+        base_bias = None if self.moments is None else pad(_base_bias(self.moments), (0, hidden))
         chains = self.chains.hidden if trained and self.chains is not None else None
         return BernoulliModel(self.parameters, precision, base_bias, chains)
 

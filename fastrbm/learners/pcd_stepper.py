@@ -1,5 +1,6 @@
 """Takes a Bernoulli RBM's updates, with the jumps, exchanges, averages and checks between their launches."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,26 +9,29 @@ from torch import Tensor
 
 from fastrbm.data.feed import Segment
 from fastrbm.data.shuffle import Batching
-from fastrbm.inference.jumps import Jumper
 from fastrbm.inference.sampling import Sampler
 from fastrbm.inference.sweeps import checked_sweeps_job
 from fastrbm.inference.tempering import Exchange
+from fastrbm.learners.balancing import balanced
 from fastrbm.learners.collapse import Guard
 from fastrbm.learners.learner import Run, Stepper
 from fastrbm.learners.pcd_launches import JUMP_EVERY, launches
 from fastrbm.learners.pcd_schedules import SETTLING_SHARE, PcdSchedules
+from fastrbm.learners.pcd_start import FEWEST_UPDATES
 from fastrbm.ops.checks import check_chains, check_state
 from fastrbm.runtime.devices import upload
-from fastrbm.runtime.seeds import Purpose, generator, seed_from
-from fastrbm_kernels.job import updates_job
+from fastrbm.runtime.seeds import Purpose, generator
+from fastrbm_kernels.job import jumps_job, updates_job
 from fastrbm_kernels.state import Parameters, WeightedState
 
 if TYPE_CHECKING:
     from fastrbm.learners.pcd import PcdLearner
 
 # A jump is proposed from so many training rows, and so many of the model's own states.
-ANCHORS = 128
-SCOUTS, SCOUT_SWEEPS = 64, 3
+ANCHORS, SCOUTS = 128, 64
+GOOD_ACCEPTANCE = 0.2
+# The multiples of this, less their whole parts, are spread evenly whichever of them are taken.
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 class PcdStepper(Stepper):
@@ -40,6 +44,7 @@ class PcdStepper(Stepper):
         self.data = run.data
         self.ranks = run.data.ranks
         self.rule = settings.update_rule
+        self.checked_queued_steps = False
         chain_count = len(self.chains.hidden)
         self.share = self.ranks.share_of_chains(chain_count)
 
@@ -57,6 +62,9 @@ class PcdStepper(Stepper):
             distributed=self.ranks.size > 1,
         )
         learner.route, self.update = run.choose_route(job, learner.route, run.data.planned_steps(run.timeline))
+        if settings.chains_jump:
+            job = jumps_job(whole.weight, torch.float32, ANCHORS + SCOUTS, chain_count, job.highest)
+            self.offer_jumps = run.choose_route(job, earlier=None, planned_steps=None).run
         self.exchange = self._exchange(run) if settings.n_temperatures > 1 else None
         self.products = 3 + 2 * settings.sweeps * settings.n_temperatures
         self.settling_share = SETTLING_SHARE * settings.settles
@@ -87,6 +95,7 @@ class PcdStepper(Stepper):
 
     def before_steps(self) -> list[Tensor]:
         learner = self.learner
+        self.checked_queued_steps = False
         if not self.settings.averages_parameters:
             learner.unaveraged = None
         elif learner.unaveraged is None:  # the average starts, or starts again, from the model
@@ -106,7 +115,8 @@ class PcdStepper(Stepper):
     def after_going_back(self) -> None:
         for statistic in self.chains.statistics:
             statistic.nan_to_num_()  # even with no weight, a NaN would spoil the next average
-        if guard := self.learner.guard:  # its best parameters may come from the steps that were taken back
+        guard = self.learner.guard
+        if guard and self.checked_queued_steps:  # its best parameters may come from the steps that were taken back
             for best, tensor in zip(guard.best, self.learner.parameters, strict=True):
                 best.copy_(tensor)
 
@@ -119,23 +129,20 @@ class PcdStepper(Stepper):
         noise = 1 - generator(self.timeline.seed, Purpose.EXCHANGE, step).random(shape)[self.share]
         state.chains.copy_(exchange.round(self._moving, state.rng, turn=step, noise=noise))
 
-    def _jump(self, parameters: Parameters, hidden: Tensor, step: int, share: slice) -> Tensor:
-        random = generator(self.timeline.seed, Purpose.JUMP, step)
-        jumper = Jumper(parameters, seed_from(random))
+    def _jump(self, parameters: Parameters, hidden: Tensor, rng: Tensor, step: int, first_chain: int = 0) -> Tensor:
         rows = self.data.probe(self.timeline)[0]
-        first = random.choice(range(0, len(rows), ANCHORS))
-        anchors = rows[first : first + ANCHORS]
-        if step % JUMP_EVERY == 0:
-            anchors = torch.cat([anchors, jumper.scouts(SCOUTS, SCOUT_SWEEPS)])
-        return jumper.jump(hidden, anchors, share)
+        first = ANCHORS * int(step * _GOLDEN_RATIO % 1 * math.ceil(len(rows) / ANCHORS))
+        scouts = SCOUTS if step % JUMP_EVERY == 0 else 0
+        return self.offer_jumps(hidden, rows[first : first + ANCHORS], parameters, rng, scouts, None, first_chain)
 
     def _check_for_collapse(self, guard: Guard) -> None:
         learner = self.learner
         models = [learner.parameters] if learner.unaveraged is None else [learner.parameters, learner.unaveraged]
         base_bias = learner.model(self.settings.precision).base_bias
         assert base_bias is not None
+        self.checked_queued_steps = True
         has_prior = bool(self.rule.l1 or self.rule.l2)
-        guard.check(models, self.data.probe(self.timeline)[0], base_bias, has_prior, self.ranks)
+        guard.check(models, self.data.probe(self.timeline)[0], base_bias[: self.data.visible], has_prior, self.ranks)
 
     def advance(self, segment: Segment, fractions: np.ndarray, steps_done: int) -> Tensor:
         learner, guard = self.learner, self.learner.guard
@@ -150,7 +157,7 @@ class PcdStepper(Stepper):
             if self.exchange:
                 self._temper(self.exchange, state, launch.first_step)
             if launch.jump_before:
-                self._jump(moving, self.chains.hidden, launch.first_step, self.share)
+                self._jump(moving, state.chains, state.rng, launch.first_step, self.share.start)
 
             places = launch.places
             order = segment.order[batching.start(places.start) : batching.start(places.stop)]
@@ -168,15 +175,27 @@ class PcdStepper(Stepper):
                 latest.copy_(settled)
         return torch.where(torch.cat(applied), rates, torch.nan)[:, None]
 
+    def _jump_acceptance(self) -> float:
+        hidden, rng = self.chains.hidden, self.chains.rng.clone()
+        accepted = [self._jump(self.learner.parameters, hidden.clone(), rng, step=0) for _ in range(2)]
+        return float(torch.cat(accepted).float().mean())
+
+    def finish(self) -> None:
+        updates, learner = self.timeline.steps_done, self.learner
+        if not self.settings.chains_jump or updates < FEWEST_UPDATES:
+            return
+        work = updates * len(self.chains.hidden) * self.products / 2
+        jumps_serve = self.ranks.gather(self._jump_acceptance())[0] > GOOD_ACCEPTANCE
+        model = learner.model(self.settings.precision, trained=True)
+        learner.restore(list(balanced(model, Run(self.data, self.timeline), work, jumps_serve)))
+
     def epoch_figures(self, log_means: np.ndarray) -> dict[str, float]:
         return {"step_size": float(log_means[0])}
 
     def diagnostics(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
         if self.settings.chains_jump:
-            copies = self.chains.hidden.repeat(2, 1)
-            accepted = self._jump(self.learner.parameters, copies, step=0, share=slice(None))
-            found["jump_acceptance"] = float(accepted.float().mean())
+            found["jump_acceptance"] = self._jump_acceptance()
         if self.learner.guard is not None:
             found["collapses"] = int(self.learner.guard.collapses)
         return found

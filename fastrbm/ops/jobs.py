@@ -78,7 +78,8 @@ def of_sweeps(tensors: Tensors, sweeps: int, first_chain: int, highest: bool) ->
         raise ValueError("Tempering needs both inverse_temperatures and base_bias.")
     if ladder is not None:
         checks.expect("inverse_temperatures", ladder, (sweeps + 1, chains), (weight.dtype,), device, contiguous=False)
-        checks.expect("base_bias", base_bias, (len(weight),), (weight.dtype,), device)
+        units = sum(weight.shape) if base_bias.numel() > len(weight) else len(weight)
+        checks.expect("base_bias", base_bias, (units,), (weight.dtype,), device)
     if clamped is not None:
         checks.expect("clamped", clamped, (chains, len(weight)), (torch.bool,), device)
     return sweeps_job(

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import increment_version
+from torch.nn.functional import pad
 
 from fastrbm.ops import jobs
 from fastrbm.ops.checks import check_distinct
@@ -105,9 +106,10 @@ def _gibbs_sweeps(
     )
     check_distinct(written)
     increment_version(written)
-    tempering = (
-        None if inverse_temperatures is None or base_bias is None else Tempering(inverse_temperatures, base_bias)
-    )
+    tempering = None
+    if inverse_temperatures is not None and base_bias is not None:
+        missing = job.visible + job.hidden - len(base_bias)
+        tempering = Tempering(inverse_temperatures, pad(base_bias, (0, missing)) if missing else base_bias)
     return operation_for(job)(
         visible, hidden, Parameters._make(parameters), rng, sweeps, tempering, clamped, first_chain
     )

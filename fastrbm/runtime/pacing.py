@@ -12,7 +12,7 @@ def steps_between_waits(device: torch.device, products: int, rows: int, weights:
     """Aims at 50 ms on a GPU, for Ctrl-C and display watchdogs. A count, not a clock, so that ranks agree."""
     if device.type == "cuda":
         return max(int(0.05 / (products * (5e-6 + 2 * (rows + 64) * weights / 1e14))), 1)
-    return max(int(0.2 / (products * (3e-5 + 2 * (rows + 16) * weights / 1e11))), 1)
+    return max(int(0.2 / (products * (1e-5 + 2 * (rows + 16) * weights / 4e11))), 1)
 
 
 def paced(items: Iterable[Item], device: torch.device, every: int = 1) -> Iterator[Item]:

@@ -18,7 +18,7 @@ class Purpose(IntEnum):
     EXCHANGE = 4
     SAMPLE = 5
     ANNEAL = 6
-    JUMP = 7
+    BALANCE = 7
 
 
 def seed_from(random_state: Any) -> int:

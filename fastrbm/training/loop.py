@@ -135,7 +135,8 @@ class Loop:
         """In place, so that whoever else holds these tensors has the good values too."""
         for tensor, copy in self._last_good:
             tensor.copy_(copy)
-        self.stepper.after_going_back()
+        if self._last_good:
+            self.stepper.after_going_back()
 
     def _show(self, bar: tqdm) -> None:
         progress = self.progress
@@ -157,6 +158,8 @@ class Loop:
         if signal_number or overdue or self.progress.finished:
             self.stepper.join_ranks()
             fit_has_ended = self.progress.finished and not self.progress.open_ended
+            if fit_has_ended:
+                self.stepper.finish()
             if fit_has_ended or checkpoints is not None:
                 self.learner.publish()
             if fit_has_ended:

@@ -10,6 +10,7 @@ from torch import Tensor
 from fastrbm_kernels.state import Rule, UpdateRule
 
 PASSES, STEPS, SWEEPS, UPDATES = "adaptive_passes", "adaptive_steps", "gibbs_sweeps", "weighted_updates"
+JUMPS = "mode_jumps"
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Job(NamedTuple):
     highest: bool  # fp32 operands
     visible_type: torch.dtype  # of the data, or of the chains' visible states
     hidden_type: torch.dtype | None = None  # of a supervised layer's targets, or of the chains' hidden states
-    rows: int = 0  # in a batch
+    rows: int = 0  # in a batch, or anchors and scouts
     chains: int = 0
     rule: Rule | UpdateRule | None = None  # with typical numbers in place of the caller's
     tempered: bool = False
@@ -65,6 +66,8 @@ class Job(NamedTuple):
             return 3 + 2 * self.rule.sweeps
         if self.operation == SWEEPS:
             return 2
+        if self.operation == JUMPS:
+            return 5
         return 7 if self.hidden_type is None else 3
 
     @property
@@ -185,4 +188,20 @@ def updates_job(
         chains=size_class(chains),
         rule=_typical_update_rule(rule),
         distributed=distributed,
+    )
+
+
+def jumps_job(
+    weight: Tensor, anchor_type: torch.dtype, anchors: int, chains: int, highest: bool, *, clamped: bool = False
+) -> Job:
+    """The chains' states are bool, and `anchors` counts the scouts too."""
+    return _job(
+        JUMPS,
+        weight,
+        highest,
+        anchor_type,
+        hidden_type=torch.bool,
+        rows=size_class(anchors),
+        chains=size_class(chains),
+        clamped=clamped,
     )

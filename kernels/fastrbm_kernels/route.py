@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fastrbm_kernels.job import Card, Job
-from fastrbm_kernels.reference.random import PhiloxStream, StreamType
 
 # Takes the arguments of the function in `reference/` that the job names, already checked, and does what it does.
 Operation = Callable[..., Any]
@@ -19,8 +18,6 @@ class Route(ABC):
     """
 
     name: str
-    # The reference draws what this route draws when it is given this stream.
-    stream_type: StreamType = PhiloxStream
     # Variants that are plain PyTorch, which cannot hang, best first. They need no process of their own for a trial.
     fallbacks: tuple[str, ...] = ()
 

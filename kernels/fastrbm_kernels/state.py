@@ -23,6 +23,12 @@ LOG_ERROR, LOG_STEPS, LOG_NUMERATORS, LOG_DENOMINATORS, LOG_WIDTH = 0, 1, 3, 5, 
 # One Philox call serves chains c and c + 8, so a share of the chains must start at a multiple of this.
 CHAIN_ALIGNMENT = 16
 
+# Chains see W in fp16: no further from 0 than this, and on a CPU as multiples of this.
+LARGEST_OPERAND, OPERAND_GRID = 6e4, 2.0**-14
+
+# A scout is the visible state reached by so many sweeps from random hidden ones.
+SCOUT_SWEEPS = 3
+
 # Replaces a tensor by its sum over all ranks, in place.
 AllReduce = Callable[[Tensor], None]
 
@@ -179,8 +185,22 @@ class Tempering(NamedTuple):
     Attributes:
         inverse_temperatures: (sweeps + 1, chains), with any strides. After each sweep a chain's log-weight grows by
             the log-ratio of the next row's target to this one's.
-        base_bias: (visible,): the logits of the base's independent visible units.
+        base_bias: (visible + hidden,): the logits of the base's independent units. `ops.gibbs_sweeps` also takes
+            those of the visible units alone, and gives the hidden ones 0.
     """
 
     inverse_temperatures: Tensor
     base_bias: Tensor
+
+
+class Given(NamedTuple):
+    """What each chain of a jump is conditioned on.
+
+    Attributes:
+        values, known: (chains, visible): the visible values, and in bool which of them are fixed.
+        log_chances: (chains, anchors): how likely it is to propose from each anchor.
+    """
+
+    values: Tensor
+    known: Tensor
+    log_chances: Tensor

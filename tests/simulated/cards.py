@@ -48,31 +48,12 @@ def _jiterator(source, name, by_reference, outputs, tensors, options):
         return tool._placed(tool._run(run_jiterator_source, (source, *tensors), {}), card)
 
 
-class _Generator(torch.Generator):
-    """A card's generator is the host's, and knows its card."""
-
-    def __new__(cls, device="cpu"):
-        generator = super().__new__(cls, "cpu")
-        generator.card = tool._named(device)
-        return generator
-
-
-def _dispatch(function, name, args, kwargs, others=tool._dispatch):
-    card = getattr(kwargs.get("generator"), "card", None)
-    if card is None:
-        return others(function, name, args, kwargs)
-    assert tool._named(kwargs["device"]) == card, "a generator draws on its own card"
-    tool._count("operations")
-    return tool._placed(function(*args, **{**kwargs, "device": "cpu"}), card)
-
-
 def install(capability=90, cards=2):
     os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["TRITON_INTERPRET"] = "0"
     add_products_with_fp32_sums()
     tool._install_torch(capability, cards)
     torch.cuda.CUDAGraph = _Graph
-    torch.Generator, tool._dispatch = _Generator, _dispatch
     torch._C._cuda_jiterator_compile_and_launch_kernel = _jiterator
     routes.GraphRoute.variants = lambda self, job: self.fallbacks
     for route in (routes.TritonRoute, routes.CudaRoute):

@@ -12,8 +12,6 @@ from sklearn.base import clone
 from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluLayer, ReluRBM, load
 from fastrbm.data import feed, shuffle, sources
 from fastrbm.inference import enumeration, sampling, sweeps
-from fastrbm.inference.jumps import Jumper
-from fastrbm_kernels.state import Parameters
 
 cards = sys.modules.get("simulated.cards")
 pytestmark = [
@@ -51,17 +49,8 @@ def test_the_cost_of_partial_fit(model, most_waits, most_operations):
 def test_jumps_and_checks_for_collapse_add_no_wait():
     data = torch.tensor(DATA, device="cuda")
     cost(lambda: BernoulliRBM(5, n_iter=10, batch_size=4, random_state=0).fit(data))
-    modules = ("inference.jumps", "inference.likelihood", "learners.collapse")
-    assert all(so_far("operations", f"fastrbm.{name}") > 0 == so_far("waits", f"fastrbm.{name}") for name in modules)
-
-
-def test_the_cost_of_a_jump():
-    parameters = Parameters(*(torch.zeros(shape, device="cuda") for shape in ((12, 5), 12, 5)))
-    jumper, anchors = Jumper(parameters, seed=0), torch.tensor(DATA, device="cuda")
-    hidden = torch.zeros(8, 5, dtype=torch.bool, device="cuda")
-    for call, most_operations in [(lambda: jumper.jump(hidden, anchors), 25), (lambda: jumper.scouts(64, 3), 22)]:
-        cost(call)
-        assert 0 < so_far("operations", "fastrbm") <= most_operations
+    modules = ("fastrbm_kernels.reference.jumps", "fastrbm.inference.likelihood", "fastrbm.learners.collapse")
+    assert all(so_far("operations", name) > 0 == so_far("waits", name) for name in modules)
 
 
 def test_the_cost_of_a_tempered_update():

@@ -2,6 +2,7 @@
 
 from fastrbm_kernels.reference.adaptive import adaptive_passes, adaptive_steps
 from fastrbm_kernels.reference.gibbs import gibbs_sweeps
+from fastrbm_kernels.reference.jumps import mode_jumps
 from fastrbm_kernels.reference.weighted import weighted_updates
 
-__all__ = ["adaptive_passes", "adaptive_steps", "gibbs_sweeps", "weighted_updates"]
+__all__ = ["adaptive_passes", "adaptive_steps", "gibbs_sweeps", "mode_jumps", "weighted_updates"]

@@ -31,12 +31,14 @@ def gibbs_sweeps(
             v = drawn if clamped is None else torch.where(clamped, v, drawn)
         else:
             now, following = tempering.inverse_temperatures[sweep : sweep + 2]
-            beyond_base = parameters._replace(visible_bias=parameters.visible_bias - tempering.base_bias)
-            h = BERNOULLI.draw(parameters.hidden_sums(v).mul_(now[:, None]), stream)
+            weight, visible_bias, hidden_bias = parameters
+            visible_base, hidden_base = tempering.base_bias.split(list(weight.shape))
+            beyond_base = Parameters(weight, visible_bias - visible_base, hidden_bias - hidden_base)
+            h = BERNOULLI.draw(beyond_base.hidden_sums(v).mul_(now[:, None]).add_(hidden_base), stream)
             field = beyond_base.visible_sums(h)
-            drawn = BERNOULLI.draw((field * now[:, None]).add_(tempering.base_bias), stream)
+            drawn = BERNOULLI.draw((field * now[:, None]).add_(visible_base), stream)
             v = drawn if clamped is None else torch.where(clamped, v, drawn)
-            log_weights += (following - now) * torch.addmv(field.mul_(v).sum(1), h, parameters.hidden_bias)
+            log_weights += (following - now) * torch.addmv(field.mul_(v).sum(1), h, beyond_base.hidden_bias)
     visible.copy_(v if clamped is None else torch.where(clamped, visible, v.to(visible.dtype)))
     hidden.copy_(h)
     stream.close()

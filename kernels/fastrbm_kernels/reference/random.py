@@ -49,20 +49,19 @@ StreamType = Callable[[Tensor, int], Stream]
 
 
 class PhiloxStream:
-    """The stream of every GPU route."""
+    """The stream of every route."""
 
     def __init__(self, rng: Tensor, first_chain: int = 0) -> None:
         self.rng, self.first_chain = rng, first_chain
         self.seed, self.draw = rng.tolist()
 
-    def uniforms(self, like: Tensor) -> Tensor:
-        chains = self.first_chain + torch.arange(len(like), device=like.device)
-        return philox_uniforms(self.seed, self.draw, chains, like.shape[1])
+    def uniforms(self, chains: int, units: int) -> Tensor:
+        numbers = self.first_chain + torch.arange(chains, device=self.rng.device)
+        self.draw += 1
+        return philox_uniforms(self.seed, self.draw - 1, numbers, units)
 
     def sample(self, probabilities: Tensor) -> Tensor:
-        states = (self.uniforms(probabilities) < probabilities).to(probabilities.dtype)
-        self.draw += 1
-        return states
+        return (self.uniforms(*probabilities.shape) < probabilities).to(probabilities.dtype)
 
     def close(self) -> None:
         self.rng[1] = self.draw

@@ -1,7 +1,5 @@
 """Updates of the Bernoulli RBM from weighted persistent chains."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.nn.functional import softshrink
@@ -67,7 +65,6 @@ def weighted_updates(
     all_reduce: AllReduce | None = None,
     *,
     stream_type: StreamType = PhiloxStream,
-    apply: Callable[..., bool] = apply_statistics,
 ) -> Tensor:
     """Makes one update for each entry of `rates`, on near-equal slices of `order`. Returns which were applied."""
     weight, parameters = state.weight, Parameters._make(state[:3])
@@ -83,7 +80,7 @@ def weighted_updates(
             probabilities = BERNOULLI.mean(parameters.hidden_sums(v))
             h = stream.sample(probabilities.clone())
         chains = (v, h if rule.sampled_hidden else probabilities)
-        applied.append(apply((x, mu), chains, state, rule, rate, beta, all_reduce))
+        applied.append(apply_statistics((x, mu), chains, state, rule, rate, beta, all_reduce))
     state.chains.copy_(h)
     stream.close()
     return torch.tensor(applied, device=weight.device)

@@ -8,20 +8,12 @@ from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 
 from fastrbm_kernels import reference
+from fastrbm_kernels.calls import Call, JumpsCall, PassesCall, StepsCall, SweepsCall, UpdatesCall, single_steps
 from fastrbm_kernels.job import Job
 from fastrbm_kernels.precision import full_precision
-from fastrbm_kernels.reference.random import PhiloxStream, StreamType
+from fastrbm_kernels.reference.random import PhiloxStream
 from fastrbm_kernels.route import Operation
-from fastrbm_kernels.trial.problems import (
-    Call,
-    Maker,
-    PassesCall,
-    StepsCall,
-    SweepsCall,
-    UpdatesCall,
-    capped,
-    single_steps,
-)
+from fastrbm_kernels.trial.problems import Maker, capped
 
 # Errors are measured against the change that a call makes, since the state itself would hide any.
 FP32_TOLERANCE, FP16_TOLERANCE, BF16_TOLERANCE = 2e-4, 4e-3, 1.5e-2
@@ -114,14 +106,13 @@ def _check_adaptive(operation: Operation, job: Job, call: PassesCall | StepsCall
 
 
 class _TieWatcher:
-    """Wraps a random stream, and notes the chains in which rounding could have changed a draw."""
+    """Wraps the random stream, and notes the chains in which rounding could have changed a draw."""
 
-    def __init__(self, stream_type: StreamType) -> None:
-        self.stream_type = stream_type
+    def __init__(self) -> None:
         self.ties: list[Tensor] = []
 
     def __call__(self, rng: Tensor, first_chain: int) -> "_TieWatcher":
-        self.below, self.above = self.stream_type(rng, first_chain), self.stream_type(rng, first_chain)
+        self.below, self.above = PhiloxStream(rng, first_chain), PhiloxStream(rng, first_chain)
         return self
 
     def sample(self, probabilities: Tensor) -> Tensor:
@@ -133,13 +124,11 @@ class _TieWatcher:
         self.below.close()
 
 
-def _check_chains(
-    operation: Operation, maker: Maker, call: SweepsCall | UpdatesCall, exact_type: torch.dtype, stream_type: StreamType
-) -> None:
+def _check_chains(operation: Operation, maker: Maker, call: SweepsCall | UpdatesCall, exact_type: torch.dtype) -> None:
     """One flipped bit forks a chain, so chains that meet a near-tie are given other starts until none does."""
     job, starts = maker.job, call.visible if isinstance(call, SweepsCall) else call.state.chains
     for attempts_left in reversed(range(8)):
-        watcher, wanted = _TieWatcher(stream_type), copied(call, exact_type)
+        watcher, wanted = _TieWatcher(), copied(call, exact_type)
         expected = getattr(reference, job.operation)(*wanted, stream_type=watcher)
         tied = torch.stack(watcher.ties).any(0)
         if not (attempts_left and tied.any()):
@@ -161,9 +150,22 @@ def _check_chains(
     _expect_close("the result", result, expected, FP32_TOLERANCE)
 
 
-def check_values(
-    operation: Operation, job: Job, rows: int, chains: int, stream_type: StreamType = PhiloxStream, seed: int = 0
-) -> None:
+def _check_jumps(operation: Operation, call: JumpsCall, exact_type: torch.dtype) -> None:
+    """A chain's jump hangs on several comparisons, so one chain in a hundred may have met a near-tie."""
+    for _ in range(2):  # from random states, nearly any jump is accepted
+        reference.mode_jumps(*call)
+    wanted = copied(call, exact_type)
+    expected = reference.mode_jumps(*wanted)
+    got, accepted = run_fenced(operation, call)
+    chains = len(expected)
+    forked = int(((got.hidden != wanted.hidden).any(1) | (accepted != expected)).sum())
+    if forked > round(chains / 100):
+        raise Mismatch(f"the jump differs from the reference's in {forked} of {chains} chains")
+    got.hidden.copy_(wanted.hidden)
+    _expect_state(got, wanted, copied(call, exact_type), FP32_TOLERANCE)
+
+
+def check_values(operation: Operation, job: Job, rows: int, chains: int, seed: int = 0) -> None:
     """Raises Mismatch unless a short call leaves what the reference leaves, and touches nothing else."""
     maker = Maker(job, seed)
     work = job.products * max(rows, chains) * job.visible * job.hidden
@@ -175,8 +177,10 @@ def check_values(
     with full_precision():
         if isinstance(call, (PassesCall, StepsCall)):
             _check_adaptive(operation, job, call, exact_type)
+        elif isinstance(call, JumpsCall):
+            _check_jumps(operation, call, exact_type)
         else:
-            _check_chains(operation, maker, call, exact_type, stream_type)
+            _check_chains(operation, maker, call, exact_type)
 
 
 def check_repeats(operation: Operation, job: Job, rows: int, chains: int, steps: int = 5, seed: int = 0) -> None:
@@ -186,7 +190,7 @@ def check_repeats(operation: Operation, job: Job, rows: int, chains: int, steps:
         call = call._replace(rule=call.rule._replace(sweeps=min(call.rule.sweeps, 3)))
     whole, parts = copied(call), copied(call)
     result = operation(*whole)
-    if isinstance(call, PassesCall):
+    if isinstance(call, (PassesCall, JumpsCall)):
         again = operation(*parts)
     elif isinstance(call, SweepsCall):
         again = torch.stack([operation(*step) for step in single_steps(parts)]).sum(0)
@@ -207,8 +211,8 @@ def checked_sizes(job: Job) -> tuple[int, int]:
     return rows, chains
 
 
-def check(operation: Operation, job: Job, stream_type: StreamType = PhiloxStream) -> None:
+def check(operation: Operation, job: Job) -> None:
     """Both checks."""
     rows, chains = checked_sizes(job)
-    check_values(operation, job, rows, chains, stream_type)
+    check_values(operation, job, rows, chains)
     check_repeats(operation, job, rows, chains)

@@ -8,10 +8,11 @@ from typing import Protocol
 
 import torch
 
-from fastrbm_kernels.job import PASSES, Job
+from fastrbm_kernels.calls import StepsCall
+from fastrbm_kernels.job import JUMPS, PASSES, Job
 from fastrbm_kernels.route import Candidate, Operation
 from fastrbm_kernels.trial import checks
-from fastrbm_kernels.trial.problems import Maker, StepsCall, capped
+from fastrbm_kernels.trial.problems import Maker, capped
 from fastrbm_kernels.trial.timing import Timing, time_steps
 
 _TIMED_VALUES = 2**27
@@ -89,7 +90,7 @@ class RouteEntrant:
         self.operation(*Maker(self.job).call(1, *checks.checked_sizes(self.job)))
 
     def check(self) -> None:
-        checks.check(self.operation, self.job, self.candidate.route.stream_type)
+        checks.check(self.operation, self.job)
 
     def _call_of(self, steps: int) -> Callable[[], object]:
         rows, chains = (capped(self.job, count, _TIMED_VALUES) for count in (self.job.rows, self.job.chains))
@@ -99,7 +100,7 @@ class RouteEntrant:
         return partial(self.operation, *call)
 
     def time(self) -> Timing:
-        if self.job.operation == PASSES:  # it has no steps to take many of
+        if self.job.operation in (PASSES, JUMPS):  # they have no steps to take many of
             single = self._call_of(1)
             return time_steps(lambda steps: lambda: [single() for _ in range(steps)], self.job.device)
         return time_steps(self._call_of, self.job.device)

@@ -1,57 +1,15 @@
 """Seeded arguments for a job's operation, for checking and timing it."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastrbm_kernels.job import PASSES, STEPS, SWEEPS, Job
-from fastrbm_kernels.state import AdaptiveState, AllReduce, Parameters, Rule, Tempering, UpdateRule, WeightedState
+from fastrbm_kernels.calls import Call, JumpsCall, PassesCall, StepsCall, SweepsCall, UpdatesCall
+from fastrbm_kernels.job import JUMPS, PASSES, STEPS, SWEEPS, Job
+from fastrbm_kernels.state import AdaptiveState, Given, Parameters, Rule, Tempering, UpdateRule, WeightedState
 
 # Both words of the key matter, and the draw number carries into its upper word at once.
 SEED, DRAW, FIRST_CHAIN = -(2**40) - 7, 2**32 - 1, 48
-
-
-class PassesCall(NamedTuple):
-    data: Tensor
-    state: AdaptiveState
-    rule: Rule
-
-
-class StepsCall(NamedTuple):
-    data: Tensor
-    targets: Tensor | None
-    order: Tensor
-    cooldown: Tensor
-    state: AdaptiveState
-    rule: Rule
-    all_reduce: AllReduce | None
-
-
-class SweepsCall(NamedTuple):
-    visible: Tensor
-    hidden: Tensor
-    parameters: Parameters
-    rng: Tensor
-    sweeps: int
-    tempering: Tempering | None
-    clamped: Tensor | None
-    first_chain: int
-
-
-class UpdatesCall(NamedTuple):
-    data: Tensor
-    order: Tensor
-    rates: Tensor
-    betas: Tensor
-    state: WeightedState
-    rule: UpdateRule
-    first_chain: int
-    all_reduce: AllReduce | None
-
-
-Call = PassesCall | StepsCall | SweepsCall | UpdatesCall
 
 
 def two_equal_ranks(tensor: Tensor) -> None:
@@ -121,12 +79,29 @@ class Maker:
     def _rng(self) -> Tensor:
         return self._placed(np.array([SEED, DRAW]), torch.int64)
 
+    def _jumps_call(self, rows: int, chains: int) -> JumpsCall:
+        job, given = self.job, None
+        scouts = 0 if job.clamped else rows // 3
+        if job.clamped:
+            known = self._uniform((chains, job.visible)) < 0.3
+            values = self.states(chains, job.visible, job.weight_type)
+            given = Given(values, known, log_chances=self._normal((chains, rows), 1).log_softmax(1))
+        return JumpsCall(
+            hidden=self.states(chains, job.hidden, job.hidden_type),
+            anchors=self.states(rows - scouts, job.visible, job.visible_type),
+            parameters=self._bernoulli_parameters(),
+            rng=self._rng(),
+            scouts=scouts,
+            given=given,
+            first_chain=FIRST_CHAIN,
+        )
+
     def call(self, steps: int, rows: int, chains: int, ragged: bool = True) -> Call:
         """Arguments for `steps` steps, sweeps or updates. If `ragged`, the last of several batches is a row short."""
         job = self.job
         all_reduce = two_equal_ranks if job.distributed else None
         if job.operation == SWEEPS:
-            tempering = Tempering(self._uniform((steps + 1, chains)), self._normal((job.visible,), 1))
+            tempering = Tempering(self._uniform((steps + 1, chains)), self._normal((job.visible + job.hidden,), 1))
             return SweepsCall(
                 visible=self.states(chains, job.visible, job.visible_type),
                 hidden=self.states(chains, job.hidden, job.hidden_type),
@@ -137,6 +112,8 @@ class Maker:
                 clamped=self._uniform((chains, job.visible)) < 0.3 if job.clamped else None,
                 first_chain=FIRST_CHAIN,
             )
+        if job.operation == JUMPS:
+            return self._jumps_call(rows, chains)
         if isinstance(job.rule, UpdateRule):
             averages = [self._uniform(shape) * 0.3 for shape in self.shapes]
             data_mean = self._normal((job.visible,), 0.05, 0.5)
@@ -169,20 +146,3 @@ class Maker:
 def capped(job: Job, count: int, most_values: int) -> int:
     """`count` rows or chains, or as many as hold `most_values` values of the two layers."""
     return min(count, max(most_values // (job.visible + job.hidden), 2))
-
-
-def single_steps(call: StepsCall | SweepsCall | UpdatesCall) -> list[Call]:
-    """The same work on the same state, as a call for each step."""
-    if isinstance(call, StepsCall):
-        parts = zip(call.order.tensor_split(len(call.cooldown)), call.cooldown.split(1), strict=True)
-        return [call._replace(order=order, cooldown=cooldown) for order, cooldown in parts]
-    if isinstance(call, UpdatesCall):
-        steps = zip(call.order.tensor_split(len(call.rates)), call.rates.split(1), call.betas.split(1), strict=True)
-        return [call._replace(order=order, rates=rate, betas=beta) for order, rate, beta in steps]
-    if call.tempering is None:
-        return [call._replace(sweeps=1)] * call.sweeps
-    ladder, base_bias = call.tempering
-    return [
-        call._replace(sweeps=1, tempering=Tempering(ladder[sweep : sweep + 2], base_bias))
-        for sweep in range(call.sweeps)
-    ]

@@ -3,42 +3,24 @@
 A cache that is damaged, or cannot be written, costs time and nothing else.
 """
 
-import hashlib
 import json
-import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import filelock
-import platformdirs
 
+from fastrbm_kernels.cache import cache_folder, digest, source_digest
 from fastrbm_kernels.job import Card, Job
 from fastrbm_kernels.toolchain import versions
 from fastrbm_kernels.trial.entrant import Outcome, Status
 from fastrbm_kernels.trial.timing import Timing
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("FASTRBM_CACHE") or platformdirs.user_cache_dir("fastrbm"))
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
-
-
-@cache
-def _source_digest() -> str:
-    """An edited kernel has not been checked, whatever the version number says."""
-    files = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".cu", ".cuh"))
-    return _digest(*(path.read_bytes() for path in files))
-
-
 def _folder_of(card: Card | None) -> Path:
-    return cache_folder() / _digest(card, versions(), _source_digest())
+    return cache_folder() / digest(card, versions(), source_digest())
 
 
 def _outcome(entry: dict[str, Any]) -> Outcome:
@@ -60,7 +42,7 @@ class Record:
     def __init__(self, job: Job, seconds: float) -> None:
         self.job, self.seconds = job, seconds
         # Cards of one model share their records.
-        self.path = _folder_of(job.card) / f"{_digest(job._replace(device=job.device.type), seconds)}.json"  # type: ignore[arg-type]
+        self.path = _folder_of(job.card) / f"{digest(job._replace(device=job.device.type), seconds)}.json"  # type: ignore[arg-type]
 
     @property
     def description(self) -> str:

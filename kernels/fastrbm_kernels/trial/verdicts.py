@@ -4,13 +4,14 @@ import logging
 import warnings
 from functools import lru_cache
 
+from fastrbm_kernels.cache import cache_folder
 from fastrbm_kernels.errors import RouteWarning
 from fastrbm_kernels.job import Job
 from fastrbm_kernels.route import Candidate, Operation
 from fastrbm_kernels.routes import ROUTES
 from fastrbm_kernels.trial.entrant import Outcome, RouteEntrant, Status, attempt
 from fastrbm_kernels.trial.processes import run_trial
-from fastrbm_kernels.trial.record import Record, cache_folder
+from fastrbm_kernels.trial.record import Record
 
 # Of a trial's time, this much goes to the fallback's check and timing, and to loading the winner.
 _OWN_SECONDS = 3.0

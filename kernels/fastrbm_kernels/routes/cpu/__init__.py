@@ -1,54 +1,40 @@
-"""The CPU's route: the reference, with a faster random stream and a cheaper Bernoulli update."""
+"""The CPU's route: kernels in Numba, many steps to a call, on all the threads that PyTorch may use."""
 
 from functools import partial
-from typing import Any
+from importlib import import_module
+from importlib.util import find_spec
 
 import torch
-from torch import Tensor
 
-from fastrbm_kernels import reference
-from fastrbm_kernels.job import PASSES, STEPS, SWEEPS, UPDATES, Card, Job
-from fastrbm_kernels.precision import full_precision
+from fastrbm_kernels.job import JUMPS, PASSES, STEPS, SWEEPS, UPDATES, Card, Job
 from fastrbm_kernels.route import Operation, Route
-from fastrbm_kernels.routes.cpu.stream import HostStream
-from fastrbm_kernels.routes.cpu.weighted import weighted_updates
 
-
-def _check_order(data: Tensor, order: Tensor) -> None:
-    """Here a look at the indices costs no wait, so a bad one can be an error."""
-    for index in map(int, torch.aminmax(order)) if len(order) else ():
-        if not 0 <= index < len(data):
-            raise IndexError(f"order holds the index {index}, but data has {len(data)} rows.")
-
-
-def _adaptive_steps(data: Tensor, targets: Tensor | None, order: Tensor, *rest: Any) -> Tensor:
-    _check_order(data, order)
-    return reference.adaptive_steps(data, targets, order, *rest)
-
-
-def _weighted_updates(data: Tensor, order: Tensor, *rest: Any) -> Tensor:
-    _check_order(data, order)
-    return weighted_updates(data, order, *rest)
-
-
-_OPERATIONS: dict[str, Operation] = {
-    PASSES: reference.adaptive_passes,
-    STEPS: _adaptive_steps,
-    SWEEPS: partial(reference.gibbs_sweeps, stream_type=HostStream),
-    UPDATES: _weighted_updates,
-}
+# They are imported when they are first needed, since Numba takes a while to load.
+_MODULES = {PASSES: "adaptive", STEPS: "adaptive", SWEEPS: "gibbs", UPDATES: "weighted", JUMPS: "jumps"}
 
 
 class CpuRoute(Route):
     name = "cpu"
-    stream_type = HostStream
     fallbacks = ("",)
 
     def unavailable(self, card: Card | None) -> str | None:
-        return None if card is None else "the device is a GPU"
+        if card is not None:
+            return "the device is a GPU"
+        return None if find_spec("numba") else "Numba is not installed"
 
     def refuses(self, job: Job) -> str | None:
-        return None if job.device.type == "cpu" else "the device is a GPU"
+        if job.device.type != "cpu":
+            return "the device is a GPU"
+        if job.weight_type != torch.float32:
+            return "it needs float32 parameters"
+        if job.tempered and job.clamped:
+            return "it cannot both temper and clamp"
+        if job.operation == UPDATES and job.hidden_type != torch.bool:
+            return "it needs the chains as bool"
+        if job.operation == STEPS and job.distributed:
+            return "its ReLU steps cannot stop to sum over the ranks"
+        return None
 
     def prepare(self, job: Job, variant: str) -> Operation:
-        return full_precision()(_OPERATIONS[job.operation])
+        module = import_module(f"{__name__}.{_MODULES[job.operation]}")
+        return partial(getattr(module, job.operation), job)

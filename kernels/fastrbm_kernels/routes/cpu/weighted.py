@@ -1,98 +1,168 @@
-"""The Bernoulli update in as few passes over W as it allows. At small batches they are the whole cost."""
+"""The updates of reference/weighted.py, many to a call."""
 
-import math
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import softshrink
 
-from fastrbm_kernels.reference import weighted as reference
-from fastrbm_kernels.reference.ranks import join
-from fastrbm_kernels.reference.weighted import Layers
-from fastrbm_kernels.routes.cpu.stream import HostStream
-from fastrbm_kernels.state import AllReduce, UpdateRule, WeightedState
+from fastrbm_kernels.calls import UpdatesCall, single_steps
+from fastrbm_kernels.job import Job
+from fastrbm_kernels.precision import full_precision
+from fastrbm_kernels.reference.weighted import apply_statistics
+from fastrbm_kernels.routes.cpu import team
+from fastrbm_kernels.routes.cpu.chains import SPOILED, Draw, Group, Logits, group_size, new_group, plain_logits
+from fastrbm_kernels.routes.cpu.compiler import Kernel, int64
+from fastrbm_kernels.routes.cpu.gradient import (
+    Model,
+    StripScratch,
+    Summary,
+    Update,
+    move_hidden_bias,
+    move_strip,
+    new_strip_scratch,
+    new_summary,
+    summarise,
+)
+from fastrbm_kernels.routes.cpu.instructions import FP16, LANES
+from fastrbm_kernels.routes.cpu.memory import as_array, as_bytes, padded, reused
+from fastrbm_kernels.routes.cpu.rows import Rows, batch_of, checked_order, rows_of
+from fastrbm_kernels.routes.cpu.statistics import Statistics, advance_chains, new_statistics, read_batch
+from fastrbm_kernels.routes.cpu.tables import STRIP, Weights, new_weights, stage
+from fastrbm_kernels.routes.cpu.team import Seat, take_task, task_of
+from fastrbm_kernels.state import UpdateRule
 
 
-class _Updates:
-    """With beta = 1 no update reads the average of W's statistic, so it is put off until something does."""
+class _Shared(NamedTuple):
+    tables: Weights
+    found: Statistics
+    summary: Summary
 
-    def __init__(self) -> None:
-        self.unaveraged_chains: Layers | None = None
 
-    def write_average(self, s: WeightedState) -> None:
-        if self.unaveraged_chains is not None:
-            v, h = self.unaveraged_chains
-            s.weight_average.addmm_(v.T, h, beta=0, alpha=1 / len(v))
-            self.unaveraged_chains = None
+class _Scratch(NamedTuple):
+    group: Group
+    strip: StripScratch
 
-    def apply(
-        self,
-        data: Layers,
-        chains: Layers,
-        s: WeightedState,
-        rule: UpdateRule,
-        rate: float,
-        beta: float,
-        all_reduce: AllReduce | None,
-    ) -> bool:
-        """See reference.weighted.apply_statistics."""
-        (x, mu), (v, h) = data, chains
-        x_total, mu_total, v_total, h_total = totals = [x.sum(0), mu.sum(0), v.sum(0), h.sum(0)]
-        joined_products = [] if all_reduce is None else [x.T @ mu, v.T @ h]
-        rows, chain_count = join([*joined_products, *totals], [len(x), len(v)], all_reduce)
-        if not math.isfinite(x_total.sum() + mu_total[0]):
-            return False
 
-        hidden_mean = mu_total.div_(rows)
-        visible_move = x_total.div_(rows).sub_(s.visible_average.lerp_(v_total.div_(chain_count), beta)).mul_(rate)
-        hidden_move = hidden_mean.sub(s.hidden_average.lerp_(h_total.div_(chain_count), beta)).mul_(rate)
-        # Centring adds left.T @ right to the change of W.
-        left = [s.data_mean[None], visible_move[None]] * rule.centered
-        right = [-hidden_move[None], -hidden_mean[None]] * rule.centered
+class _Updates(NamedTuple):
+    data: Rows
+    order: np.ndarray
+    rates: np.ndarray
+    betas: np.ndarray
+    model: Model
+    logits: tuple[Logits, Logits]  # of the visible and hidden layers, with the model's biases
+    chains: np.ndarray
+    rule: UpdateRule
+    stream: Draw
+    applies: bool  # or leaves one update's statistics for the ranks to join
+    applied: np.ndarray
+    shared: _Shared
 
-        if beta == 1 and not (rule.l1 or rule.l2 or joined_products):  # the whole change is one product
-            self.unaveraged_chains = chains
-            visible = torch.cat([x, v, *left])
-            hidden = torch.cat([mu * (rate / rows), h * (-rate / chain_count), *right])
-            s.weight.addmm_(visible.T, hidden)
-            if rule.centered:
-                visible_move -= hidden @ hidden_mean @ visible
-                hidden_move -= visible @ s.data_mean @ hidden
-        else:
-            self.write_average(s)
-            if joined_products:
-                s.weight_average.mul_(1 - beta).add_(joined_products[1], alpha=beta / chain_count)
+
+@Kernel
+def _updates(seat: Seat, work: _Updates, scratch: _Scratch) -> None:
+    model, rule, group = work.model, work.rule, scratch.group
+    tables, found, summary = work.shared
+    units, chains, steps, size = len(model.weight), len(work.chains), len(work.rates), len(group.hidden.sums)
+    strips, chain_groups, batch_start = -(-units // STRIP), -(-chains // size), -(-chains // LANES) * LANES
+    while take_task(seat, strips):
+        stage(model.weight, tables, task_of(seat))
+
+    for step in range(steps):
+        start, rows = batch_of(step, steps, len(work.order))
+        stream = Draw(work.stream.seed, work.stream.number + 2 * rule.sweeps * step, work.stream.first_chain)
+        while take_task(seat, chain_groups - (-rows // size)):
+            task = task_of(seat)
+            if task < chain_groups:
+                first = task * size
+                count = min(size, chains - first)
+                advance_chains(found, group, work.chains, first, count, tables, work.logits, stream, rule)
             else:
-                s.weight_average.addmm_(v.T, h, beta=1 - beta, alpha=beta / chain_count)
-            change = joined_products[0] if joined_products else x.T @ mu
-            change.sub_(s.weight_average, alpha=rows)
-            change.addmm_(torch.cat([x[:0], *left]).T, torch.cat([mu[:0], *right]), beta=rate / rows)
-            if rule.l2:
-                change.sub_(s.weight, alpha=rate * rule.l2)
-            if rule.l1:
-                change = softshrink(change.add_(s.weight), rate * rule.l1).sub_(s.weight)
-            s.weight.add_(change)
-            if rule.centered:
-                visible_move -= change @ hidden_mean
-                hidden_move -= s.data_mean @ change
-        s.visible_bias.add_(visible_move)
-        s.hidden_bias.add_(hidden_move)
-        return True
+                first = (task - chain_groups) * size
+                indices = work.order[start + first : start + min(first + size, rows)]
+                read_batch(found, group, work.data, indices, first, batch_start, tables.up, model.hidden_bias)
+        if not work.applies:
+            return
+
+        is_last = step == steps - 1
+        keeps_average = is_last or work.betas[step] != 1 or work.betas[step + 1] != 1
+        update = Update(rows, chains, batch_start, work.rates[step], work.betas[step], rule, keeps_average)
+        while take_task(seat, int64(1)):
+            summarise(summary, found, model, update)
+            work.applied[step] = summary.worst_kind[0] != SPOILED
+        while take_task(seat, strips):
+            task = task_of(seat)
+            if work.applied[step]:
+                move_strip(task, scratch.strip, summary, found, model, update)
+                if not is_last:
+                    stage(model.weight, tables, task)
+        while take_task(seat, int64(1)):
+            if work.applied[step]:
+                move_hidden_bias(summary, model.hidden_bias)
 
 
-def weighted_updates(
-    data: Tensor,
-    order: Tensor,
-    rates: Tensor,
-    betas: Tensor,
-    state: WeightedState,
-    rule: UpdateRule,
-    first_chain: int = 0,
-    all_reduce: AllReduce | None = None,
-) -> Tensor:
-    updates = _Updates()
-    applied = reference.weighted_updates(
-        data, order, rates, betas, state, rule, first_chain, all_reduce, stream_type=HostStream, apply=updates.apply
+def _space(job: Job, chains: int, rows: int, threads: int) -> tuple[_Shared, list[_Scratch]]:
+    size = group_size(chains or rows, threads)
+    shared = _Shared(new_weights(job), new_statistics(job, chains, rows), new_summary(job))
+    return shared, [_Scratch(new_group(job, size), new_strip_scratch(job, chains + rows)) for _ in range(threads)]
+
+
+def _run(job: Job, call: UpdatesCall) -> _Updates:
+    state, rule, steps = call.state, call.rule, len(call.rates)
+    order, counters = checked_order(call.order, call.data), as_array(state.rng)
+    chains, rows = len(state.chains), -(-len(order) // steps)
+    threads = team.threads_for((3 * rows + 2 * rule.sweeps * chains) * job.visible * job.hidden, steps)
+    shared, scratches = reused(_space, job, padded(chains), padded(rows), threads)
+    weight, visible_bias, hidden_bias, *averages_and_mean = map(as_array, state[:7])
+    logits = (plain_logits(visible_bias), plain_logits(hidden_bias))
+    work = _Updates(
+        data=rows_of(call.data),
+        order=order,
+        rates=as_array(call.rates),
+        betas=as_array(call.betas),
+        model=Model(weight, logits[0].bias, logits[1].bias, *averages_and_mean),
+        logits=logits,
+        chains=as_bytes(state.chains),
+        rule=UpdateRule(
+            int(rule.sweeps), float(rule.l1), float(rule.l2), bool(rule.centered), bool(rule.sampled_hidden)
+        ),
+        stream=Draw(int(counters[0]), int(counters[1]), int(call.first_chain)),
+        applies=call.all_reduce is None,
+        applied=np.zeros(steps, bool),
+        shared=shared,
     )
-    updates.write_average(state)
-    return applied
+    try:
+        team.run(_updates, work, scratches)
+    finally:  # Ctrl-C is heard only once the kernel has changed W
+        visible_bias[:] = work.model.visible_bias[0, : job.visible]
+        hidden_bias[:] = work.model.hidden_bias[0, : job.hidden]
+        counters[1:] += 2 * rule.sweeps * steps
+    return work
+
+
+def _update_with_ranks(job: Job, call: UpdatesCall) -> bool:
+    """One update, which the reference finishes."""
+    found = _run(job, call).shared.found
+    chains, rows = len(call.state.chains), len(call.order)
+    table = found.hidden.view(np.float16) if found.hidden.dtype == FP16 else found.hidden
+    hidden = torch.from_numpy(np.concatenate(table, axis=1, dtype=np.float32)[:, : job.hidden])
+    words = found.visible.transpose(0, 2, 1).reshape(-1, found.visible.shape[1])[:chains].copy()
+    visible = np.unpackbits(words.view(np.uint8), axis=1, count=job.visible, bitorder="little")
+    with full_precision():
+        return apply_statistics(
+            data=(torch.from_numpy(found.batch[:rows, : job.visible]), hidden[padded(chains) :][:rows]),
+            chains=(torch.from_numpy(visible).float(), hidden[:chains]),
+            s=call.state,
+            rule=call.rule,
+            rate=float(call.rates),
+            beta=float(call.betas),
+            all_reduce=call.all_reduce,
+        )
+
+
+def weighted_updates(job: Job, *arguments: Any) -> Tensor:
+    call = UpdatesCall(*arguments)
+    if call.all_reduce is None:
+        return torch.from_numpy(_run(job, call).applied)
+    checked_order(call.order, call.data)
+    return torch.tensor([_update_with_ranks(job, single) for single in single_steps(call)], device=job.device)

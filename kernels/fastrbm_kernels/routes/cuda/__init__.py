@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import torch
 
-from fastrbm_kernels.job import PASSES, STEPS, SWEEPS, UPDATES, Card, Job
+from fastrbm_kernels.job import JUMPS, PASSES, STEPS, SWEEPS, UPDATES, Card, Job
 from fastrbm_kernels.route import Operation, Route
 from fastrbm_kernels.routes.cuda.layouts import plan_resident, plan_sequential
 from fastrbm_kernels.routes.cuda.resident import ResidentSweeps
@@ -68,8 +68,8 @@ def _missing_kernel(job: Job) -> str | None:
         return "it takes no float64"
     if job.distributed:
         return "a launch cannot stop to sum over the ranks"
-    if job.operation == PASSES:
-        return "it has no kernel for the passes alone"
+    if job.operation in (PASSES, JUMPS):
+        return f"it has no kernel for {job.operation}"
     if job.operation == STEPS and job.hidden_type is not None:
         return "it has no kernel for a supervised layer"
     if job.tempered or job.clamped:

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from fastrbm_kernels.job import PASSES, STEPS, SWEEPS, UPDATES, Card, Job
+from fastrbm_kernels.job import JUMPS, PASSES, STEPS, SWEEPS, UPDATES, Card, Job
 from fastrbm_kernels.precision import full_precision
 from fastrbm_kernels.route import Operation, Route
 from fastrbm_kernels.routes.graph import noise
 from fastrbm_kernels.routes.graph.adaptive import AdaptivePasses, AdaptiveSteps
 from fastrbm_kernels.routes.graph.gibbs import GibbsSweeps
+from fastrbm_kernels.routes.graph.jumps import ModeJumps
 from fastrbm_kernels.routes.graph.tools import Tools
 from fastrbm_kernels.routes.graph.weighted import WeightedUpdates
 from fastrbm_kernels.toolchain import triton_missing
@@ -20,6 +21,7 @@ _OPERATIONS: dict[str, Callable[[Tools], Operation]] = {
     STEPS: AdaptiveSteps,
     SWEEPS: GibbsSweeps,
     UPDATES: WeightedUpdates,
+    JUMPS: ModeJumps,
 }
 
 

@@ -15,7 +15,7 @@ from fastrbm_kernels.state import Parameters, Tempering
 def _tempered_sweep(by_chain: list[Tensor], model: Parameters) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the new visible and hidden states, and what the log-weights gain.
 
-    The model's visible bias is less the base's, which the visible thresholds hold.
+    The model's biases are less the base's, which the thresholds hold.
     """
     v, hidden_thresholds, visible_thresholds, now, change, *clamped = by_chain
     h = draw(product(v, model.weight).add_(model.hidden_bias).mul_(now[:, None]), hidden_thresholds, v.dtype)
@@ -59,7 +59,8 @@ class GibbsSweeps:
     def _tempered(
         self,
         ladder: Tensor,
-        base_bias: Tensor,
+        visible_base: Tensor,
+        hidden_base: Tensor,
         v: Tensor,
         rng: Tensor,
         chains: Tensor,
@@ -68,9 +69,9 @@ class GibbsSweeps:
         hidden_bias: Tensor,
         *clamped: Tensor,
     ) -> tuple[Tensor, ...]:
-        model = Parameters(operand, visible_bias - base_bias, hidden_bias)
+        model = Parameters(operand, visible_bias - visible_base, hidden_bias - hidden_base)
         changes, gains = ladder.diff(dim=0), []
-        thresholds = self._thresholds(rng, len(ladder) - 1, chains, torch.zeros_like(hidden_bias), base_bias)
+        thresholds = self._thresholds(rng, len(ladder) - 1, chains, hidden_base, visible_base)
         for sweep, (hidden_thresholds, visible_thresholds) in enumerate(thresholds):
             by_chain = [v, hidden_thresholds, visible_thresholds, ladder[sweep], changes[sweep], *clamped]
             v, h, gain = self.tempered_sweep(by_chain, model)
@@ -101,7 +102,8 @@ class GibbsSweeps:
                 v, h = run(partial(self._plain, length), [v, *others], settings=length)
             else:
                 ladder = tempering.inverse_temperatures[done : done + length + 1].contiguous()
-                v, h, gain = run(self._tempered, [ladder, padded(tempering.base_bias), v, *others], settings=length)
+                bases = map(padded, tempering.base_bias.split(list(weight.shape)))
+                v, h, gain = run(self._tempered, [ladder, *bases, v, *others], settings=length)
                 log_weights += gain
             rng[1:].add_(2 * length)
             done += length

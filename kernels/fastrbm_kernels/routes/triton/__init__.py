@@ -4,7 +4,7 @@ from importlib import import_module
 
 import torch
 
-from fastrbm_kernels.job import PASSES, STEPS, SWEEPS, UPDATES, Card, Job
+from fastrbm_kernels.job import JUMPS, PASSES, STEPS, SWEEPS, UPDATES, Card, Job
 from fastrbm_kernels.route import Operation, Route
 from fastrbm_kernels.routes.triton.plan import Plan, plan_for, variants_for
 from fastrbm_kernels.toolchain import triton_missing
@@ -28,6 +28,8 @@ class TritonRoute(Route):
         return triton_missing()
 
     def refuses(self, job: Job) -> str | None:
+        if job.operation == JUMPS:
+            return "it has no kernel for jumps"
         if job.weight_type != torch.float32:
             return "its parameters are float32"
         if max(job.visible, job.hidden) > _MOST_UNITS or max(job.rows, job.chains) > _MOST_ROWS:

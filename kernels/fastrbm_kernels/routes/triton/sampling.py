@@ -112,15 +112,13 @@ def half_sweep(
         for col in tl.range(team.member * S.tile_units, states.width, team.members * S.tile_units, disable_licm=True):
             field = project(factors, row, col, S, DOWN)
             own_bias = load_run(bias, UNITS, col, S.tile_units)[None, :]
-            field += own_bias
             if rung is None:
-                logits = field
-            elif DOWN:
-                base = load_run(rung.base_bias, UNITS, col, S.tile_units)[None, :]
-                field -= base
-                logits = base + _temperatures(rung.now, rung, row, S.tile_rows)[:, None] * field
+                logits = field + own_bias
             else:
-                logits = _temperatures(rung.now, rung, row, S.tile_rows)[:, None] * field
+                base = load_run(rung.base_bias + (0 if DOWN else S.visible), UNITS, col, S.tile_units)[None, :]
+                own_bias -= base
+                field += own_bias
+                logits = base + _temperatures(rung.now, rung, row, S.tile_rows)[:, None] * field
             probabilities = tl.sigmoid(logits)
             drawn = tl.where(_uniforms(stream, row, col, S.tile_rows, S.tile_units) < probabilities, 1.0, 0.0)
             if clamped is not None:
