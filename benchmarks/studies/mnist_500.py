@@ -1,4 +1,4 @@
-"""MNIST with 500 hidden units: trained on grey values, scored on the binarised test rows, annealed both ways."""
+"""MNIST with 500 hidden units: trained on random binarisations of the grey values, scored on the binarised test rows."""
 
 import argparse
 import time
@@ -9,14 +9,21 @@ import numpy as np
 from benchmarks.studies.study import Study
 from fastrbm import BernoulliRBM
 
+# An epoch is a pass over so many binarisations of each image.
+COPIES = 20
+
 
 def measure(seed: int, study: Study) -> dict[str, Any]:
     options, train = study.options, study.grey_mnist()["train"]
     scored = study.arrays("mnist_binarized")["test"]
     if options.validate:
         train, scored = train[:55000], np.random.default_rng(0).random((5000, 784)) < train[55000:]
+    random = np.random.default_rng(1)
+    train = np.concatenate([random.random(train.shape, np.float32) < train for _ in range(COPIES)])
     settings = {name: getattr(options, name) for name in ("n_iter", "batch_size", "gibbs_steps", "learning_rate")}
-    model = BernoulliRBM(500, averaging=True, n_chains=options.batch_size, random_state=seed, verbose=1, **settings)
+    model = BernoulliRBM(
+        500, averaging=True, n_chains=options.batch_size, random_state=seed, validation_fraction=0, **settings
+    )
     start, processor = time.perf_counter(), time.process_time()
     model.fit(train, checkpoint=options.model)
     times = {"seconds": time.perf_counter() - start, "processor_seconds": time.process_time() - processor}
@@ -27,7 +34,7 @@ def measure(seed: int, study: Study) -> dict[str, Any]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--n-iter", type=int, default=480)
+    parser.add_argument("--n-iter", type=int, default=100)
     parser.add_argument("--batch-size", type=int, default=256, help="also the number of chains")
     parser.add_argument("--gibbs-steps", type=int, default=3)
     parser.add_argument("--learning-rate", type=float, default=0.1)

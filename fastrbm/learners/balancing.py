@@ -110,6 +110,11 @@ def _shift(parameters: Parameters, found: list[Runs], survey: _Survey) -> tuple[
     return (shift, gain) if gain > _SIGNIFICANCE * shares[usable] @ doubts[usable].clip(max=1) / 2 else no_shift
 
 
+def worth_balancing(updates: int, parameters: Parameters) -> bool:
+    """The search for modes costs about 150 updates, which only for a small model is next to no time."""
+    return updates >= (50 if parameters.weight.numel() <= 2**17 else 1000)
+
+
 def balanced(model: BernoulliModel, run: Run, work: float, jumps_serve: bool) -> Parameters:
     """All ranks call this, and get the same result. `work` is the training's, in sweeps of single chains."""
     # A search that finds very many modes has missed others, and then jumps know the shares better.

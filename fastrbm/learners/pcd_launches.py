@@ -13,8 +13,9 @@ from fastrbm.data.timeline import Timeline
 from fastrbm.learners import averaging, collapse
 from fastrbm.learners.pcd_schedules import PcdSchedules
 
-# Updates between jumps: usually, and while the parameters settle. Only the first kind sends scouts.
+# Updates between jumps: usually, where they are damped, and while they settle. Only the first kind sends scouts.
 JUMP_EVERY = 16
+DAMP_EVERY = 4
 SETTLING_JUMP_EVERY = 2
 
 
@@ -25,6 +26,7 @@ class Launch(NamedTuple):
     first_step: int  # in the whole training
     settling: bool
     jump_before: bool
+    damp_after: bool
     average_after: float  # the share of the average that the parameters then take
     guard_after: bool
 
@@ -38,9 +40,10 @@ def launches(settings: PcdSchedules, timeline: Timeline, fractions: np.ndarray, 
     looks = {}
     if settings.averages_parameters:
         looks = dict(averaging.stretches(steps_done, settles_from, timeline.first_step, timeline.last_step))
-    jumps = set()
+    jumps, damps = set(), settings.damps(timeline)
     if settings.chains_jump:
-        jumps = set(steps[steps % np.where(steps < settles_from, JUMP_EVERY, SETTLING_JUMP_EVERY) == 0].tolist())
+        usually = DAMP_EVERY if damps else JUMP_EVERY
+        jumps = set(steps[steps % np.where(steps < settles_from, usually, SETTLING_JUMP_EVERY) == 0].tolist())
     guards = set()
     if settings.guards_against_collapse:
         guards = collapse.checks_between(steps_done, end)
@@ -54,6 +57,7 @@ def launches(settings: PcdSchedules, timeline: Timeline, fractions: np.ndarray, 
             first_step=first,
             settling=first >= settles_from,
             jump_before=first in jumps,
+            damp_after=damps and (stop % DAMP_EVERY == 0 or stop == timeline.last_step),
             average_after=looks.get(stop, 0.0),
             guard_after=stop in guards,
         )

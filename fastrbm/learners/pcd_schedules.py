@@ -94,6 +94,9 @@ class PcdSchedules(Settings):
     def settles(self) -> bool:
         return self.chains_jump and self.averages_parameters
 
+    def damps(self, timeline: Timeline) -> bool:
+        return timeline.open_ended and self.settles and is_auto(self.learning_rate)
+
     def settling(self, fractions: np.ndarray) -> np.ndarray:
         """Which of these updates go on from the averaged parameters, at a rate that falls steeply.
 
@@ -127,7 +130,8 @@ class PcdSchedules(Settings):
     def auto_epochs(self, data: TrainingSet, steps_per_epoch: int) -> int:
         """More rows deserve more updates. Small models need the most, and can afford them."""
         weights = data.visible * data.hidden
-        steps = 15000 * (min(data.rows, 100_000) / 2000) ** 0.25 * min(2e4 / weights, 1) ** 0.3
+        plenty = min(data.rows, 100_000) / 2000
+        steps = 15000 * plenty ** (0.55 if plenty > 1 else 0.25) * min(2e4 / weights, 1) ** 0.3
         return min(math.ceil(steps / steps_per_epoch), 1000 if data.rows >= _FEWEST_ROWS_TO_HOLD_OUT else 150)
 
     def auto_held_fraction(self, rows: int, epochs: int) -> float:

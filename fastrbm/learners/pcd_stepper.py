@@ -1,6 +1,5 @@
 """Takes a Bernoulli RBM's updates, with the jumps, exchanges, averages and checks between their launches."""
 
-import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,12 +11,12 @@ from fastrbm.data.shuffle import Batching
 from fastrbm.inference.sampling import Sampler
 from fastrbm.inference.sweeps import checked_sweeps_job
 from fastrbm.inference.tempering import Exchange
-from fastrbm.learners.balancing import balanced
+from fastrbm.learners.balancing import balanced, worth_balancing
 from fastrbm.learners.collapse import Guard
+from fastrbm.learners.damping import Damper
 from fastrbm.learners.learner import Run, Stepper
-from fastrbm.learners.pcd_launches import JUMP_EVERY, launches
+from fastrbm.learners.pcd_launches import DAMP_EVERY, JUMP_EVERY, launches
 from fastrbm.learners.pcd_schedules import SETTLING_SHARE, PcdSchedules
-from fastrbm.learners.pcd_start import FEWEST_UPDATES
 from fastrbm.ops.checks import check_chains, check_state
 from fastrbm.runtime.devices import upload
 from fastrbm.runtime.seeds import Purpose, generator
@@ -44,6 +43,7 @@ class PcdStepper(Stepper):
         self.data = run.data
         self.ranks = run.data.ranks
         self.rule = settings.update_rule
+        self.damper: Damper | None = None  # of the updates under way
         self.checked_queued_steps = False
         chain_count = len(self.chains.hidden)
         self.share = self.ranks.share_of_chains(chain_count)
@@ -129,11 +129,14 @@ class PcdStepper(Stepper):
         noise = 1 - generator(self.timeline.seed, Purpose.EXCHANGE, step).random(shape)[self.share]
         state.chains.copy_(exchange.round(self._moving, state.rng, turn=step, noise=noise))
 
-    def _jump(self, parameters: Parameters, hidden: Tensor, rng: Tensor, step: int, first_chain: int = 0) -> Tensor:
+    def _anchors(self, step: int) -> Tensor:
         rows = self.data.probe(self.timeline)[0]
-        first = ANCHORS * int(step * _GOLDEN_RATIO % 1 * math.ceil(len(rows) / ANCHORS))
+        first = int(step * _GOLDEN_RATIO % 1 * (max(len(rows) - ANCHORS, 0) + 1))
+        return rows[first : first + ANCHORS]
+
+    def _jump(self, parameters: Parameters, hidden: Tensor, rng: Tensor, step: int, first_chain: int = 0) -> Tensor:
         scouts = SCOUTS if step % JUMP_EVERY == 0 else 0
-        return self.offer_jumps(hidden, rows[first : first + ANCHORS], parameters, rng, scouts, None, first_chain)
+        return self.offer_jumps(hidden, self._anchors(step), parameters, rng, scouts, None, first_chain)
 
     def _check_for_collapse(self, guard: Guard) -> None:
         learner = self.learner
@@ -160,10 +163,16 @@ class PcdStepper(Stepper):
                 self._jump(moving, state.chains, state.rng, launch.first_step, self.share.start)
 
             places = launch.places
+            if self.settings.damps(self.timeline):
+                self.damper = self.damper or Damper(moving, self._anchors(launch.first_step // DAMP_EVERY + 1))
+                self.damper.limit(rates[places])
             order = segment.order[batching.start(places.start) : batching.start(places.stop)]
             batches = (segment.data[0], order, rates[places], betas[places])
             applied.append(self.update(*batches, state, self.rule, self.share.start, self.ranks.all_reduce))
 
+            if launch.damp_after and self.damper is not None:
+                self.damper.damp(moving)
+                self.damper = None
             if launch.average_after:
                 for average, latest in zip(learner.parameters, moving, strict=True):
                     average.lerp_(latest, launch.average_after)
@@ -182,7 +191,7 @@ class PcdStepper(Stepper):
 
     def finish(self) -> None:
         updates, learner = self.timeline.steps_done, self.learner
-        if not self.settings.chains_jump or updates < FEWEST_UPDATES:
+        if not (self.settings.chains_jump and worth_balancing(updates, learner.parameters)):
             return
         work = updates * len(self.chains.hidden) * self.products / 2
         jumps_serve = self.ranks.gather(self._jump_acceptance())[0] > GOOD_ACCEPTANCE
