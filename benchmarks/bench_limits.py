@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.contestants import rbms_update, require_rbms
-from fastrbm import BernoulliRBM, ReluRBM, interop, ops
+from benchmarks.contestants import require_rbms
+from benchmarks.studies.peers import with_rbms
+from fastrbm import BernoulliRBM, ReluRBM, ops
 from fastrbm.data import feed
 from fastrbm_kernels.baseline.entries import binary_rows, starting_model
 
@@ -109,20 +110,6 @@ def bench_host_time(gpu: torch.device, note: Any) -> None:
     note("host time of a warm call", "32 × 256 × 128", "gibbs_sweeps", median=float(np.median(seconds)))
 
 
-def _with_rbms(train: torch.Tensor, updates: int, rate: float) -> BernoulliRBM:
-    """Its own start and constant rate, with fastrbm's batch, chains and sweeps."""
-    require_rbms()
-    torch.manual_seed(0)
-    start = (1e-4 * torch.randn(train.shape[1], 16), train.mean(0).logit(1e-4).cpu(), torch.zeros(16))
-    theirs = interop.to_rbms(BernoulliRBM.from_parameters(*start, device=str(train.device)))
-    chains, optimiser = theirs.init_chains(128), torch.optim.SGD(theirs.parameters(), rate, maximize=True)
-    for _ in range(updates):
-        chains = rbms_update(
-            theirs, train[torch.randint(len(train), (128,), device=train.device)], chains, 5, optimiser
-        )
-    return interop.from_rbms(theirs)
-
-
 TARGET = -146.0
 
 
@@ -133,12 +120,14 @@ def bench_time_to_likelihood(rate: float | None, device: torch.device, note: Any
         pytest.skip("needs --data")
     arrays = np.load(pytestconfig.getoption("data") / "mnist_binarized.npz")
     train = torch.tensor(arrays["train"], dtype=torch.float32, device=device)
+    if rate is not None:
+        require_rbms()
     name = "fastrbm" if rate is None else f"rbms, rate {rate}"
     BernoulliRBM(16, n_iter=1, device=str(device)).fit(train[:1000])  # compiles
     for epochs in (1, 2, 3, 4, 6, 8):
         start = time.perf_counter()
         ours = BernoulliRBM(16, n_iter=epochs, random_state=0, device=str(device))
-        model = ours.fit(train) if rate is None else _with_rbms(train, epochs * 391, rate)
+        model = ours.fit(train) if rate is None else with_rbms(train, 16, epochs * 391, rate, seed=0)
         seconds = time.perf_counter() - start
         if model.score(arrays["test"]) > TARGET:
             return note(f"time to {TARGET:g} nats", "MNIST, 16 hidden", name, median=round(seconds, 3), epochs=epochs)

@@ -2,21 +2,16 @@
 
 import os
 import re
-import typing
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
-import typing_extensions
 
 from benchmarks import record
 from benchmarks.problems import Shape
 from fastrbm.runtime.devices import resolve_device
-
-if not hasattr(typing, "override"):  # rbms expects Python 3.12
-    typing.override = typing_extensions.override  # type: ignore[attr-defined]
 
 # Processes that benchmarks start use this checkout too, and JAX must leave the GPU's memory to the others.
 _ROOT = Path(__file__).parents[1]

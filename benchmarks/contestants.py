@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from importlib.metadata import version
-from typing import Any
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
+from benchmarks.studies.peers import rbms_update
 from fastrbm import BernoulliRBM, interop, ops
 from fastrbm_kernels.baseline import by_hand, entries
 from fastrbm_kernels.baseline.entries import PCD_SWEEPS, Entry, eager, products
@@ -47,18 +47,6 @@ def require_rbms() -> None:
     pytest.importorskip("rbms")
     if Version(version("rbms")) < Version("0.6"):
         pytest.skip("needs rbms 0.6 or later")
-
-
-def rbms_update(
-    theirs: Any, batch: Tensor, chains: dict[str, Tensor], sweeps: int, optimiser: Any
-) -> dict[str, Tensor]:
-    """What the rbms trainer does for one batch."""
-    optimiser.zero_grad(set_to_none=False)
-    data = theirs.init_chains(len(batch), start_v=batch)
-    chains = theirs.sample_state(chains=chains, n_steps=sweeps)
-    theirs.compute_gradient(data=data, chains=chains, centered=True)
-    optimiser.step()
-    return chains
 
 
 def rbms(work: str, x: Tensor, model: ops.Parameters, steps: int) -> Entry:

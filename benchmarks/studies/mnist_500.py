@@ -1,4 +1,4 @@
-"""MNIST with 500 hidden units: trained on random binarisations of the grey values, scored on the binarised test rows."""
+"""MNIST with 500 hidden units: trained on random binarisations of the images, and scored on the test rows."""
 
 import argparse
 import time

@@ -10,22 +10,25 @@ import torch
 from scipy.special import softmax
 
 from benchmarks.studies.mode_cases import CASES
+from benchmarks.studies.peers import PEERS, at_best_rate
 from benchmarks.studies.study import Study
 from fastrbm import BernoulliRBM
 from fastrbm.errors import LikelihoodWarning
 from fastrbm.inference.annealing import Annealer, log_mean
 
 TRAINING_ROWS, SAMPLES, ENUMERABLE = 4000, 4000, 20
-ANNEALING_STEPS = 20_000  # shared by the modes
-SEEDS = {14: 5, 64: 2, 256: 1}
+ANNEALING_STEPS = 12_000  # shared by the modes
+WIDTHS, SEEDS, STREAM_SEEDS = (14, 64, 256), 5, 2
+# A stream, and each of the other libraries, gets about so many updates.
+UPDATES = 8000
 
 
 @cache
-def case(name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Training rows, test rows, and each mode's mean."""
+def case(name: str) -> tuple[np.ndarray, ...]:
+    """Training, validation and test rows, and each mode's mean."""
     rows, modes = CASES[name](np.random.default_rng(0))
     means = np.stack([rows[modes == mode].mean(0) for mode in range(modes.max() + 1)])
-    return rows[:TRAINING_ROWS], rows[TRAINING_ROWS:], means
+    return rows[:TRAINING_ROWS], *np.array_split(rows[TRAINING_ROWS:], 2), means
 
 
 def nearest(rows: np.ndarray, means: np.ndarray) -> np.ndarray:
@@ -56,7 +59,7 @@ def distance(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def measure(seed: int, name: str, hidden: int) -> dict[str, Any]:
-    train, test, means = case(name)
+    train, _, test, means = case(name)
     start = time.process_time()
     model = BernoulliRBM(hidden, random_state=seed, device="cpu").fit(train)
     figures = {
@@ -66,17 +69,36 @@ def measure(seed: int, name: str, hidden: int) -> dict[str, Any]:
     own = own_shares(model, train, means)
     figures["model_to_data"] = distance(own, shares(train, means))
     figures["samples_to_model"] = distance(shares(model.sample(SAMPLES, n_steps=100), means), own)
+    figures["score"] = model.score(test)
     if hidden <= ENUMERABLE:
-        figures["score"] = model.score(test)
         exact, annealed = model.log_partition().value, model.log_partition("annealed")
         figures |= {"annealing_error": annealed.value - exact, "covered": annealed.lower <= exact <= annealed.upper}
     return figures
 
 
+def in_another_way(seed: int, name: str, hidden: int, way: str) -> dict[str, Any]:
+    """By a peer, or by partial_fit."""
+    train, validation, test, means = case(name)
+    if way in PEERS:
+        model = at_best_rate(way, train, hidden, UPDATES, seed, score=lambda model: model.score(validation))
+    else:
+        model = BernoulliRBM(hidden, random_state=seed, device="cpu")
+        for _ in range(UPDATES * 128 // len(train)):
+            model.partial_fit(train)
+    return {
+        "model_to_data": distance(own_shares(model, train, means), shares(train, means)),
+        "score": model.score(test),
+    }
+
+
 if __name__ == "__main__":
     study = Study("modes", __doc__, needs_data=False)
     warnings.simplefilter("ignore", LikelihoodWarning)
-    for hidden, seeds in SEEDS.items():
-        for seed in range(seeds):
-            for name in CASES:
+    for hidden in WIDTHS:
+        for name in CASES:
+            for seed in range(SEEDS):
                 study.run(f"{name}, {hidden} hidden", seed, measure, name, hidden)
+            for seed in range(STREAM_SEEDS):
+                study.run(f"{name}, {hidden} hidden: stream", seed, in_another_way, name, hidden, "stream")
+            for peer in PEERS if hidden <= ENUMERABLE else ():
+                study.run(f"{name}, {hidden} hidden: {peer}", 0, in_another_way, name, hidden, peer)
