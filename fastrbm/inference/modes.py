@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from fastrbm.inference.annealing import Annealer
@@ -21,10 +19,12 @@ STARTS = 128
 MOST_CELLS = 64
 SHORT_ANNEALING, BURN_IN = 200, 30
 LOOKS, SWEEPS_BETWEEN_LOOKS = 12, 5
+# Regions are one mode if this share of the smaller one's chains cross to the other between two looks.
+LEAST_MIXING = 0.02
 
 
 class Modes(NamedTuple):
-    """A state lies in the cell of its nearest centre, and a mode is the cells that chains pass between."""
+    """A state lies in the cell of its nearest centre, and a mode is the cells that chains soon pass between."""
 
     centres: Tensor  # (cells, visible)
     mode_of_cell: Tensor
@@ -57,6 +57,27 @@ def _spread_out(points: Tensor, count: int) -> Tensor:
     while len(chosen) < count and (gaps := distances[chosen].min(0)).max() > 0.5:
         chosen.append(int(gaps.argmax()))
     return points[upload(np.array(chosen), points.device)]
+
+
+def _grouped(paths: np.ndarray, cells: int) -> np.ndarray:
+    """Each cell's group, from the chains' cells at each look. The two groups that mix fastest join, while any do.
+
+    A rare crossing must not join them: one base for both would lead annealing into only one.
+    """
+    moves = np.zeros((cells, cells))
+    np.add.at(moves, (paths[:-1], paths[1:]), 1)
+    moves += moves.T
+    group_of_cell = np.arange(cells)
+    while True:
+        visits = moves.sum(1).clip(min=1)
+        rates = np.triu(moves / np.minimum.outer(visits, visits), 1)
+        if rates.max() < LEAST_MIXING:
+            return group_of_cell
+        kept, joining = np.unravel_index(rates.argmax(), rates.shape)
+        group_of_cell[group_of_cell == joining] = kept
+        for oriented in (moves, moves.T):
+            oriented[kept] += oriented[joining]
+            oriented[joining] = 0
 
 
 def _starts(model: BernoulliModel, rows: Tensor | None) -> Tensor:
@@ -95,8 +116,7 @@ def find_modes(model: BernoulliModel, rows: Tensor | None = None) -> Modes:
         both_layers += unit_means(visible, parameters) / LOOKS
     cells = torch.stack(paths).cpu().numpy()
 
-    moves = coo_array((np.ones(cells[1:].size), (cells[:-1].ravel(), cells[1:].ravel())), shape=(len(centres),) * 2)
-    group_of_cell = connected_components(moves, connection="strong")[1]
+    group_of_cell = _grouped(cells, len(centres))
     # A group that every chain has left is no mode, and its states go to the nearest cell that remains.
     groups = np.unique(group_of_cell[cells[-1]])
     kept = np.isin(group_of_cell, groups)

@@ -116,14 +116,16 @@ def annealed_log_partition(
     strata = [Stratum(Annealer(model, seed_from(seeds)))]
     result = _estimate(weighed(strata, chains, length), length, model_samples)
 
-    if len(modes.base_biases) > 1 and (found := weighed(strata_of(model, modes, seeds), chains, length)):
-        by_modes = _estimate(found, length)
+    # Strata take turns, so many of them get fewer steps each.
+    count = len(modes.base_biases)
+    shorter = steps or min(FIRST_STEPS, 8 * FIRST_STEPS // count)
+    if count > 1 and (found := weighed(strata_of(model, modes, seeds), chains, shorter)):
+        by_modes = _estimate(found, shorter)
         is_narrower = 2 * (by_modes.upper - by_modes.lower) < result.upper - result.lower
         misses_mass = by_modes.upper < max(result.lower, result.forward - LUCKY_EXCESS)
         if by_modes.lower > result.value or (is_narrower and not misses_mass):
-            strata, model_samples, result = [runs.stratum for runs in found], None, by_modes
+            strata, model_samples, result, length = [runs.stratum for runs in found], None, by_modes, shorter
 
-    # Strata take turns, so many of them get fewer steps each.
     most_steps = min(MOST_STEPS, 4 * MOST_STEPS // len(strata))
     while not steps and length < most_steps and (width := result.upper - result.lower) > WANTED_WIDTH:
         length = min(int(2 * length * (width / WANTED_WIDTH) ** 2), most_steps)
