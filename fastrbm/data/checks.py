@@ -11,6 +11,9 @@ from torch import Tensor
 from fastrbm.data.sources import Source, open_source
 from fastrbm.runtime.devices import CPU, upload
 from fastrbm.runtime.ranks import Ranks
+from fastrbm_kernels.routes.cpu import moments_kernel
+
+_FEWEST_VALUES_FOR_A_KERNEL = 2**22
 
 
 @dataclass(frozen=True)
@@ -97,25 +100,46 @@ class Scan:
         self.squared_weight = float(source.rows if weights is None else weights @ weights)
         columns = cosines(source.width, torch.float64, device)
         order_check: Tensor | float = 0.0
+        is_large = source.rows * source.width >= _FEWEST_VALUES_FOR_A_KERNEL
+        self._kernel = moments_kernel() if device.type == "cpu" and is_large else None
         for rows, chunk in source.chunks(device):
             negative = check_values(chunk, rows.start, name, unit_interval)
-            values = chunk.float()
             if weights is None:
                 weight = self.origin.new_ones(len(chunk))
             else:
                 weight = upload(weights[rows].copy(), device)
-                negative = negative and bool(((values.amin(1) < 0) & (weight > 0)).any())
+                negative = negative and bool(((chunk.float().amin(1) < 0) & (weight > 0)).any())
             self.has_negative |= negative
-            centred = values.double().sub_(self.origin)
+            mixed = self._add(chunk, weight, columns if identify else None)
             if identify:
                 place = torch.arange(rows.start, rows.stop, dtype=torch.float64, device=device).cos_()
-                order_check = order_check + (centred @ columns) @ (place * weight)
-            self.total += weight @ centred
-            self.squares += weight @ centred.square_()
+                order_check = order_check + mixed @ (place * weight)
         self.fingerprint: list[float] = []
         if isinstance(order_check, Tensor):
             marks = torch.stack([self.origin @ columns, self.squares.sum(), order_check])
             self.fingerprint = [float(source.rows), *marks.tolist()]
+
+    def _add(self, chunk: Tensor, weight: Tensor, mixture: Tensor | None) -> Any:
+        """Returns the rows' offsets from the origin, times `mixture` if there is one."""
+        if self._kernel is not None:
+            rows = chunk.view(torch.uint8) if chunk.dtype.itemsize == 1 else chunk.float()
+            mixed: Any = torch.empty_like(weight)
+            tensors = (
+                rows,
+                weight,
+                self.origin,
+                self.origin if mixture is None else mixture,
+                self.total,
+                self.squares,
+                mixed,
+            )
+            self._kernel(*(tensor.contiguous().numpy() for tensor in tensors))
+            return mixed
+        centred = chunk.float().double().sub_(self.origin)
+        mixed = None if mixture is None else centred @ mixture
+        self.total += weight @ centred
+        self.squares += weight @ centred.square_()
+        return mixed
 
     def summary(self, ranks: Ranks) -> Summary:
         offset = self.total / self.weight if self.weight else self.total

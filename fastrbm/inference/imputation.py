@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fastrbm.inference.products import visible_sums
 from fastrbm.inference.sampling import Sampler
 from fastrbm.inference.sweeps import run_sweeps
 from fastrbm_kernels.state import Given, Parameters
@@ -45,7 +46,7 @@ def impute(rows: Tensor, sampler: Sampler, anchors: Tensor, sweeps: int, draw: b
         jump(hidden)
         visible = torch.where(known, values, go_down(hidden))
         if index >= burn_in and not draw:
-            total += BERNOULLI.mean(parameters.visible_sums(hidden.to(total.dtype)))
+            total += BERNOULLI.mean(visible_sums(hidden.to(total.dtype), parameters))
     filled = visible if draw else total.view(copies, *partial_rows.shape).mean(0) / (rounds - burn_in)
     result[incomplete] = torch.where(partial_rows.isnan(), filled.to(rows.dtype), rows[incomplete])
     return result

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fastrbm.inference.products import hidden_sums, visible_sums
 from fastrbm_kernels.state import Parameters
 from fastrbm_kernels.units import Units
 
@@ -17,10 +18,10 @@ class Layer(NamedTuple):
     hidden_units: Units
 
     def up(self, visible: Tensor) -> Tensor:
-        return self.hidden_units.mean(self.parameters.to(visible).hidden_sums(visible))
+        return self.hidden_units.mean(hidden_sums(visible, self.parameters))
 
     def down(self, hidden: Tensor) -> Tensor:
-        return self.visible_units.mean(self.parameters.to(hidden).visible_sums(hidden))
+        return self.visible_units.mean(visible_sums(hidden, self.parameters))
 
     def squared_errors(self, visible: Tensor) -> Tensor:
         return errors_through([self], visible)
@@ -28,7 +29,7 @@ class Layer(NamedTuple):
     def idle_units(self, visible: Tensor) -> list[int]:
         if len(visible) < 16:  # a few rows cannot tell
             return []
-        return self.hidden_units.idle(self.parameters.to(visible).hidden_sums(visible)).nonzero()[:, 0].tolist()
+        return self.hidden_units.idle(hidden_sums(visible, self.parameters)).nonzero()[:, 0].tolist()
 
 
 def mean_squared_errors(outputs: Tensor, targets: Tensor) -> Tensor:

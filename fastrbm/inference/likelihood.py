@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fastrbm.data.sources import CHUNK_VALUES
+from fastrbm.inference.products import hidden_sums
 from fastrbm_kernels.state import Parameters
 from fastrbm_kernels.units import BERNOULLI, StochasticUnits
 
@@ -15,7 +16,7 @@ def free_energy(
     hidden_units: StochasticUnits = BERNOULLI,
 ) -> Tensor:
     parameters = parameters.to(visible)
-    hidden_terms = hidden_units.log_normaliser(parameters.hidden_sums(visible)).sum(1)
+    hidden_terms = hidden_units.log_normaliser(hidden_sums(visible, parameters)).sum(1)
     return visible_units.energy(visible, parameters.visible_bias) - hidden_terms
 
 
@@ -34,7 +35,7 @@ def pseudo_likelihood(visible: Tensor, parameters: Parameters, most_units: int) 
     units = (first + torch.arange(count, device=weight.device) * width // count) % width
 
     # The log-odds of each row with one unit flipped, against the row as it is.
-    sums = parameters.hidden_sums(visible)
+    sums = hidden_sums(visible, parameters)
     flips = 1 - 2 * visible.gather(1, units)
     log_odds = flips * parameters.visible_bias[units] - log_normaliser(sums).sum(1, keepdim=True)
     at_once = max(CHUNK_VALUES[weight.device.type] // sums.numel(), 1)

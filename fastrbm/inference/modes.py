@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastrbm.inference.annealing import Annealer
 from fastrbm.inference.model import BernoulliModel
+from fastrbm.inference.products import hidden_sums, visible_sums
 from fastrbm.inference.sampling import Sampler, starting_points
 from fastrbm.runtime.devices import upload
 from fastrbm_kernels.precision import full_precision
@@ -37,8 +38,8 @@ class Modes(NamedTuple):
 
 def unit_means(visible: Tensor, parameters: Parameters) -> Tensor:
     """For each state, the means of the visible and then the hidden units, with one sweep's noise left out."""
-    hidden = BERNOULLI.mean(parameters.hidden_sums(visible.to(parameters.weight.dtype)))
-    return torch.cat([BERNOULLI.mean(parameters.visible_sums(hidden)), hidden], 1)
+    hidden = BERNOULLI.mean(hidden_sums(visible.to(parameters.weight.dtype), parameters))
+    return torch.cat([BERNOULLI.mean(visible_sums(hidden, parameters)), hidden], 1)
 
 
 def base_with(means: Tensor) -> Tensor:
@@ -100,7 +101,7 @@ def find_modes(model: BernoulliModel, rows: Tensor | None = None) -> Modes:
     visible = _starts(model, rows)
 
     def means_after(sweeps: int) -> Tensor:
-        return BERNOULLI.mean(parameters.visible_sums(sampler.sweep(visible, sweeps).to(parameters.weight.dtype)))
+        return BERNOULLI.mean(visible_sums(sampler.sweep(visible, sweeps).to(parameters.weight.dtype), parameters))
 
     sampler.sweep(visible, BURN_IN)
     # An average over time leaves out what varies inside a mode, by which a state could seem nearer to another's centre.

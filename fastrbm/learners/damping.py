@@ -7,6 +7,7 @@ at a time. A fit ends that by settling. A stream has no end, so each few updates
 import torch
 from torch import Tensor
 
+from fastrbm.inference.products import hidden_sums
 from fastrbm_kernels.state import Parameters
 from fastrbm_kernels.units import BERNOULLI
 
@@ -24,7 +25,7 @@ class Damper:
 
     def __init__(self, parameters: Parameters, rows: Tensor) -> None:
         self.before, self.rows = Parameters._make(tensor.clone() for tensor in parameters), rows
-        self.hidden = BERNOULLI.mean(parameters.hidden_sums(rows))
+        self.hidden = BERNOULLI.mean(hidden_sums(rows, parameters))
         self.means = rows.mean(0), self.hidden.mean(0)
         self.centred = v, h = rows - self.means[0], self.hidden - self.means[1]
         self.products = (v @ v.T + 1) * (h @ h.T + 1)
@@ -44,7 +45,7 @@ class Damper:
         rows, (v, h), (visible_mean, hidden_mean) = self.rows, self.centred, self.means
         undoing = Parameters._make(old.sub_(new) for old, new in zip(self.before, parameters, strict=True))
         # To first order, how much the updates lowered each row's free energy.
-        gains = -(undoing.hidden_sums(rows) * self.hidden).sum(1) - rows @ undoing.visible_bias
+        gains = -(hidden_sums(rows, undoing) * self.hidden).sum(1) - rows @ undoing.visible_bias
         self.products.diagonal().add_(NEWTON_SHARE * len(rows) / self.total_rate)
         amounts = torch.linalg.solve_ex(self.products, gains - gains.mean()).result
 

@@ -61,7 +61,12 @@ def started(candidate: Candidate, job: Job) -> Operation | None:
     """The operation of a fallback, or of a candidate that passed its trial. None if it does not work here."""
     entrant = RouteEntrant(candidate, job)
     if job.card is None or candidate.route.name == "reference":
-        return entrant.operation
+        try:
+            return entrant.operation
+        except ImportError as error:  # as when Numba is too old for NumPy
+            message = f"The {candidate.name} route cannot be loaded, so a far slower one serves: {error}"
+            warnings.warn(message, RouteWarning, stacklevel=2)
+            return None
     if candidate.is_fallback:
         return entrant.operation if _fallback_is_right(candidate, _sample_of(job)) else None
     # A launch on made-up rows shows any trouble with loading it before the user's state is touched.

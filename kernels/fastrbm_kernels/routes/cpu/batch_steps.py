@@ -135,7 +135,7 @@ def _move_weight(steps: Steps, products: Products, strip: Tile, step: int, rows:
 def _read_block(steps: Steps, start: int, rows: int, block: int, paired: bool) -> None:
     first, stop = block * _READ_ROWS, min((block + 1) * _READ_ROWS, rows)
     for row in range(first, stop):
-        read_example(steps, steps.order[start + row], row)
+        read_example(steps, start + row, row)
     buffers = steps.visible.buffers
     write_operand(buffers.inputs, buffers.targets, Tile(first, stop, int64(0), len(steps.visible.bias)), paired)
 

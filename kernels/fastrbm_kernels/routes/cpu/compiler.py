@@ -3,12 +3,14 @@
 import platform
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pickle import UnpicklingError
 from typing import Any
 
 import numba
 import numpy as np
 from numba.core.codegen import get_host_cpu_features
+from numba.core.compiler_lock import global_compiler_lock
 
 from fastrbm_kernels.cache import cache_folder, source_digest
 
@@ -28,20 +30,36 @@ boolean: Callable[[Any], bool] = np.bool_  # type: ignore[assignment]
 helper: Callable[[Callable[..., Any]], Any] = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
 
 
-class Kernel:
-    """A function that Python calls. It is compiled at its first call, and kept on disk if that can be done."""
+def _with_settings(action: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
+    """Numba's settings are global, and its lock keeps them from reaching any other program's functions."""
 
-    def __init__(self, function: Callable[..., None]) -> None:
-        self.uncached = numba.njit(function, nogil=True, **_OPTIONS)
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        with global_compiler_lock:
+            before = {name: getattr(numba.config, name) for name in settings}
+            vars(numba.config).update(settings)
+            try:
+                return action(*arguments, **keywords)
+            finally:
+                vars(numba.config).update(before)
+
+    return run
+
+
+class Kernel:
+    """A function that Python calls. It is compiled at its first call, and kept on disk if that can be done.
+
+    One that `has_plain_loops` leaves the vectors to LLVM. The others run as fast with less of its time.
+    """
+
+    def __init__(self, function: Callable[..., None], has_plain_loops: bool = False) -> None:
+        options = {**_OPTIONS, "nogil": True, "fastmath": {"reassoc"} if has_plain_loops else False}
+        self.compiled = self.uncached = numba.njit(function, **options)
         # Numba notices edits only to the function's own file, so each version of the source gets a folder.
         self.folder = cache_folder() / f"numba-{source_digest()}"
-        users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(self.folder)
-        try:
-            self.compiled = numba.njit(function, nogil=True, cache=True, **_OPTIONS)
-        except RuntimeError:  # no folder can be written
-            self.compiled = self.uncached
-        finally:
-            numba.config.CACHE_DIR = users_folder
+        with suppress(RuntimeError):  # no folder can be written
+            self.compiled = _with_settings(numba.njit, CACHE_DIR=str(self.folder))(function, cache=True, **options)
+        for dispatcher in () if has_plain_loops else {self.compiled, self.uncached}:
+            dispatcher.compile = _with_settings(dispatcher.compile, OPT=1, LOOP_VECTORIZE=False)
 
     def __call__(self, *arguments: Any) -> None:
         try:

@@ -197,7 +197,7 @@ def _jumps(seat: Seat, work: _Jumps, scratch: _Scratch) -> None:
         if task < anchor_groups:
             first, count = task * size, min(size, work.anchor_count - task * size)
             for row in range(count):
-                read_row(work.anchors, first + row, group.visible.sums, row)
+                read_row(work.anchors, first + row, first + row, group.visible.sums, row)
             send_values(group, group.visible.sums[:count], work.tables.up)
         else:
             scout = (task - anchor_groups) * size

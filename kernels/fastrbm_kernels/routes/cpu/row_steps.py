@@ -84,7 +84,7 @@ def row_steps(steps: Steps) -> None:
     inputs = visible.buffers.outputs
     for step in range(count + 1):
         if step < count:
-            read_example(steps, steps.order[step], int64(0))
+            read_example(steps, step, int64(0))
         for first in range(0, len(weight), _STRIP):
             stop = min(first + _STRIP, len(weight))
             if step and is_applied(steps, step - 1):

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastrbm_kernels.routes.cpu.compiler import HAS_FP16, helper
 from fastrbm_kernels.routes.cpu.instructions import BF16, FP16, LANES
 from fastrbm_kernels.routes.cpu.memory import as_array
-from fastrbm_kernels.routes.cpu.vectors import load_within, store
+from fastrbm_kernels.routes.cpu.vectors import load_within, prefetch, store
 
 
 class Rows(NamedTuple):
@@ -55,11 +55,18 @@ def batch_of(step: int, steps: int, draws: int) -> tuple[int, int]:
 
 
 @helper
-def read_row(data: Rows, index: int, target: np.ndarray, row: int) -> None:
-    """The target's padding becomes 0."""
+def coming_after(order: np.ndarray, place: int) -> int:
+    return order[min(place + 2, len(order) - 1)]
+
+
+@helper
+def read_row(data: Rows, index: int, coming: int, target: np.ndarray, row: int) -> None:
+    """The target's padding becomes 0. Row `coming` is asked for meanwhile, since shuffled rows are in no cache."""
     for column in range(0, data.uint8.shape[1], LANES):
+        prefetch(data.uint8, (coming, column))
         store(target, (row, column), load_within(data.uint8, (index, column)))
     for column in range(0, data.float32.shape[1], LANES):
+        prefetch(data.float32, (coming, column))
         store(target, (row, column), load_within(data.float32, (index, column)))
     for column in range(0, data.float64.shape[1], LANES):
         store(target, (row, column), load_within(data.float64, (index, column)))

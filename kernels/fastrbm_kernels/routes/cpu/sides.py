@@ -8,7 +8,7 @@ from fastrbm_kernels.routes.cpu.compiler import helper
 from fastrbm_kernels.routes.cpu.instructions import LANES
 from fastrbm_kernels.routes.cpu.memory import zeros
 from fastrbm_kernels.routes.cpu.operands import Operand, Tile, new_matrix, new_operand, wide
-from fastrbm_kernels.routes.cpu.rows import Rows, read_row
+from fastrbm_kernels.routes.cpu.rows import Rows, coming_after, read_row
 from fastrbm_kernels.routes.cpu.vectors import Vector, full, load, load_within, multiply_add, store, total, where
 from fastrbm_kernels.state import BIAS_GAIN
 
@@ -76,9 +76,9 @@ def _slope(values: Vector, slopes: tuple[float, float]) -> Vector:
 
 
 @helper
-def read_targets(side: Side, data: Rows, index: int, row: int, scale: np.ndarray) -> None:
+def read_targets(side: Side, data: Rows, order: np.ndarray, place: int, row: int, scale: np.ndarray) -> None:
     targets = side.buffers.targets
-    read_row(data, index, targets, row)
+    read_row(data, order[place], coming_after(order, place), targets, row)
     for column in range(0, len(side.bias), LANES):
         scaled = load(targets, (row, column)) * load_within(scale, column)
         store(targets, (row, column), scaled - load_within(side.mean, column))

@@ -9,7 +9,7 @@ from fastrbm_kernels.routes.cpu.chains import Draw, Group, Logits, copy_bits, dr
 from fastrbm_kernels.routes.cpu.compiler import boolean, helper
 from fastrbm_kernels.routes.cpu.instructions import LANES
 from fastrbm_kernels.routes.cpu.memory import padded, vectors_for, zeros
-from fastrbm_kernels.routes.cpu.rows import Rows, read_row
+from fastrbm_kernels.routes.cpu.rows import Rows, coming_after, read_row
 from fastrbm_kernels.routes.cpu.sums import new_bits
 from fastrbm_kernels.routes.cpu.tables import Weights, new_table, operand_type, place_in
 from fastrbm_kernels.routes.cpu.vectors import first_lanes, full, load, sigmoid, store, where
@@ -97,7 +97,7 @@ def read_batch(
     """The rows that `indices` name are the batch's from `first` on."""
     count = len(indices)
     for number in range(count):
-        read_row(data, indices[number], found.batch, first + number)
+        read_row(data, indices[number], coming_after(indices, number), found.batch, first + number)
     kind = send_values(group, found.batch[first : first + count], up)
     for number in range(count):
         found.kinds[first + number] = kind

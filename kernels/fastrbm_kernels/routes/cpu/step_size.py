@@ -55,10 +55,10 @@ class Steps(NamedTuple):
 
 
 @helper
-def read_example(steps: Steps, index: int, row: int) -> None:
-    read_targets(steps.visible, steps.data, index, row, steps.visible_scale)
+def read_example(steps: Steps, place: int, row: int) -> None:
+    read_targets(steps.visible, steps.data, steps.order, place, row, steps.visible_scale)
     if not steps.tied:
-        read_targets(steps.hidden, steps.targets, index, row, steps.target_scale)
+        read_targets(steps.hidden, steps.targets, steps.order, place, row, steps.target_scale)
 
 
 @helper

@@ -10,7 +10,7 @@ from numba import types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from fastrbm_kernels.routes.cpu.compiler import helper
-from fastrbm_kernels.routes.cpu.instructions import FLOAT, I16, I32, I64, LANES, Argument, Value, Writer, primitive
+from fastrbm_kernels.routes.cpu.instructions import FLOAT, I8, I16, I32, I64, LANES, Argument, Value, Writer, primitive
 
 Vector = Any
 _FLOATS, _WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(I32, LANES)
@@ -117,6 +117,12 @@ def store(code: Writer, array: Argument, index: Argument, vector: Argument) -> N
 def copy_words(code: Writer, source: Argument, origin: Argument, target: Argument, place: Argument) -> None:
     """16 values, between arrays of one type."""
     code.write(code.address(target, place), code.read(code.address(source, origin)))
+
+
+@primitive(types.void)
+def prefetch(code: Writer, array: Argument, index: Argument) -> None:
+    address = code.bitcast(code.address(array, index), I8.as_pointer())
+    code.intrinsic("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
 
 
 def _lanes_within(code: Writer, array: Argument, index: Argument) -> tuple[Value, Value]:
