@@ -22,7 +22,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
 
 
-def _grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
+def _grouped(rows: Iterable[Any], key: Callable[[Any], Any]) -> dict[Any, list[Any]]:
     groups = defaultdict(list)
     for row in rows:
         groups[key(row)].append(row)
@@ -92,6 +92,43 @@ def calls() -> str:
     return "\n\n".join(parts)
 
 
+_CPU_GOALS = {
+    "PCD-1 epoch, MNIST, 128 × 784 × 500": 5,
+    "PCD-1 epoch, MNIST, 10 × 784 × 256": 10,
+    "PCD-1 epoch, half on, 128 × 805 × 300": 2.5,
+    "sweep, 128 × 784 × 500": 10,
+    "ReLU step, 1 × 784 × 500": 5,
+    "ReLU step, 128 × 784 × 500": 3,
+    "ReLU step, 1024 × 784 × 500": 3,
+    "default fit, mushrooms, 23 hidden": 6,
+    "log Z of the CD-25 model": 8,
+    "default fit, 150 × 14": 0.87,
+    "default fit, 150 × 256": 0.87,
+}
+
+
+def cpu_goals() -> str:
+    machine, rows = record.read(record.RESULTS / "goals-cpu.json")
+    works = _grouped((row for row in rows if row["work"] == "goals"), lambda row: row["size"])
+
+    def cell(row: Row) -> str:
+        ratio = row["theirs"] / row["ours"]
+        missed = " **missed**" * (ratio < _CPU_GOALS[row["size"]])
+        return f"{_duration(row['ours'])}, {ratio:.{1 if ratio > 2 else 2}f}×{missed}"
+
+    lines = (
+        [work, works[work][0]["contestant"], f"{goal}×", *map(cell, sorted(works[work], key=lambda r: r["threads"]))]
+        for work, goal in _CPU_GOALS.items()
+    )
+    firsts = _grouped((row for row in rows if row["work"] != "goals"), lambda row: row["size"])
+    compiling = ([kind, *(_duration(row["median"]) for row in group)] for kind, group in firsts.items())
+    tables = (
+        _table(["work", "against", "goal", "one thread", "two threads"], lines),
+        _table(["extra time of a first fit", "empty cache", "filled cache"], compiling),
+    )
+    return "\n\n".join([_caption({**machine, "device": "cpu"}), *tables])
+
+
 def _study(name: str) -> tuple[str, dict[str, list[Row]]]:
     machine, rows = record.read(record.RESULTS / f"{name}.json")
     return _caption(machine), _grouped(rows, lambda row: row["case"])
@@ -150,22 +187,69 @@ def annealing() -> str:
     return f"{_table(header, lines)}\n\nOn enumerable trained models the interval {coverage}."
 
 
+def _worst(rows: list[Row], name: str, digits: int = 3) -> str:
+    return f"{max(abs(row[name]) for row in rows):.{digits}f}" if name in rows[0] else ""
+
+
+def _lowest(rows: list[Row], name: str, digits: int = 2) -> str:
+    return f"{min(row[name] for row in rows):.{digits}f}"
+
+
 def modes() -> str:
     caption, cases = _study("modes")
-
-    def worst(rows: list[Row], name: str, digits: int = 3) -> str:
-        return f"{max(abs(row[name]) for row in rows):.{digits}f}" if name in rows[0] else ""
-
     lines = [
-        [case, str(len(rows)), worst(rows, "model_to_data"), worst(rows, "samples_to_model")]
-        + [worst(rows, "annealing_error", 2), f"{min(row['jump_acceptance'] for row in rows):.2f}"]
-        + [f"{min(row['score'] for row in rows):.2f}" if "score" in rows[0] else ""]
+        [case, _worst(rows, "model_to_data"), _worst(rows, "samples_to_model"), _worst(rows, "annealing_error", 2)]
+        + [_lowest(rows, "jump_acceptance"), _lowest(rows, "score"), _worst(cases[f"{case}: stream"], "model_to_data")]
         for case, rows in cases.items()
+        if ":" not in case
     ]
-    header = ["case", "seeds", "model to data", "samples to model", "log Z's error", "jumps accepted", "log-likelihood"]
+    header = ["case", "model to data", "samples to model", "log Z's error", "jumps accepted", "log-likelihood"]
     covered = [row["covered"] for rows in cases.values() for row in rows if "covered" in row]
     coverage = f"The annealed interval covered the exact log Z in {sum(covered)} of {len(covered)} fits."
-    return f"{caption}\n\n{_table(header, lines)}\n\n{coverage}"
+    return f"{caption}\n\n{_table([*header, 'streamed model to data'], lines)}\n\n{coverage}"
+
+
+def peers() -> str:
+    cases, suffixes = _study("modes")[1], {"fastrbm": "", "rbms": ": rbms", "scikit-learn": ": scikit-learn"}
+
+    def cell(row: Row) -> str:
+        return f"{row['model_to_data']:.3f}, {row['score']:.1f}"
+
+    names = [case.removesuffix(": rbms") for case in cases if case.endswith(": rbms")]
+    lines = ([name.split(",")[0], *(cell(cases[name + end][0]) for end in suffixes.values())] for name in names)
+    return _table(["case", *suffixes], lines)
+
+
+def genomes() -> str:
+    caption, cases = _study("genomes")
+    lines = (
+        [library, f"{row['score']:.1f}", f"{row['frequency_correlation']:.3f}", f"{row['pair_correlation']:.3f}"]
+        for library, (row,) in cases.items()
+    )
+    return f"{caption}\n\n" + _table(["trained by", "test log-likelihood", "allele frequencies", "pairs"], lines)
+
+
+def stability() -> str:
+    caption, cases = _study("stability")
+    models = _grouped(cases, lambda case: case.split(":")[0])
+    fits = (
+        [model, f"{cases[own[0]][0]['independent']:.0f}", *(_lowest(cases[case], "score", 0) for case in own)]
+        for model, own in models.items()
+        if "magnet" not in model
+    )
+
+    def errors(rows: list[Row]) -> str:
+        return ", ".join(f"{max(abs(row[name]) for row in rows):.1%}" for name in ("energy", "magnetisation"))
+
+    magnets = {model: own for model, own in models.items() if "magnet" in model}
+    temperatures = [f"T = {case.split(': ')[1]}" for case in next(iter(magnets.values()))]
+    tables = (
+        _table(["log-likelihood", "independent columns", "3 epochs", "15 epochs", '"auto"'], fits),
+        _table(
+            ["errors", *temperatures], ([model, *(errors(cases[c]) for c in own)] for model, own in magnets.items())
+        ),
+    )
+    return "\n\n".join([caption, *tables])
 
 
 def mnist_500() -> str:
@@ -194,9 +278,9 @@ def pretraining() -> str:
     return f"{caption}\n\n{_table(header, lines)}"
 
 
-TABLES = {
-    table.__name__: table for table in (steps, calls, weighting, published, annealing, modes, mnist_500, pretraining)
-}
+_SPEEDS = (steps, calls, cpu_goals)
+_STUDIES = (weighting, published, annealing, modes, peers, genomes, stability, mnist_500, pretraining)
+TABLES = {table.__name__: table for table in (*_SPEEDS, *_STUDIES)}
 
 
 def filled(page: str) -> str:
