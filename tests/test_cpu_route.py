@@ -83,12 +83,14 @@ def test_sweeps_of_any_weights_do_not_depend_on_how_they_are_split():
     assert_same(whole, parts)
 
 
+@pytest.mark.skipif(not compiler.HAS_FP16, reason="fp32 sums depend on how the chains are grouped")
 @pytest.mark.parametrize("name", JOBS)
 def test_threads_change_no_bit(name, monkeypatch):
     job = PLACE.job(**JOBS[name], visible=210, hidden=140, rows=150)
+    monkeypatch.setattr(team, "LEAST_OF_A_CALL", 1)
     calls = []
     for threads in (1, 2, 5):
-        monkeypatch.setattr(team, "threads_for", lambda *_, threads=threads, **__: threads)
+        monkeypatch.setattr(team, "threads_for", lambda _, threads=threads: threads)
         call = Maker(job).call(6, 150 * bool(job.rows), 150 * bool(job.chains))
         calls.append((call, operation_for(job)(*call)))
     assert_same(calls[0], calls[1])
@@ -97,7 +99,7 @@ def test_threads_change_no_bit(name, monkeypatch):
 
 def test_large_work_takes_the_threads_that_pytorch_may_use_and_small_work_one(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
-    assert [team.threads_for(work, steps=100) for work in (10**5, 10**8)] == [1, 6]
+    assert [team.threads_for(work) for work in (10**5, 10**8)] == [1, 6]
 
 
 def test_fits_in_several_threads_at_once_do_not_disturb_each_other(binary_digits):
@@ -174,3 +176,21 @@ def test_the_kernels_are_right_on_older_processors(name, features):
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-k", "cpu and not fp32 and not published", *files]
     run = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-3000:]
+
+
+@pytest.mark.parametrize("start", [1.0, 0.25])
+def test_chains_of_floats_give_the_reference_update(start):
+    job = PLACE.job("updates")._replace(hidden_type=torch.float32)
+    call = Maker(job).call(1, 20, 20)
+    call.state.chains.round_().mul_(start)
+    wanted = checks.copied(call)
+    reference.weighted_updates(*wanted)
+    operation_for(job)(*call)
+    torch.testing.assert_close(tuple(call.state), tuple(wanted.state), atol=1e-3, rtol=0)
+
+
+def test_a_bad_index_is_an_error_in_float64_too():
+    job = PLACE.job("steps", weight_type=torch.float64)
+    call = Maker(job).call(1, 20, 0)
+    with pytest.raises(IndexError, match="order holds"):
+        select.choose(job).run(*call._replace(order=call.order - 99))

@@ -148,7 +148,7 @@ def adaptive_passes(data: Array, state: AdaptiveState, rule: Rule = _STABLE, *, 
         data: (rows, V).
         state: From `adaptive_state`.
         rule: How the model steps.
-        precision: "auto" allows 16-bit operands on a GPU. "highest" is fp32 throughout.
+        precision: "auto" allows 16-bit operands. "highest" is fp32 throughout.
 
     Example:
         >>> state = fastrbm.ops.adaptive_state((torch.randn(8, 4) / 5, torch.zeros(8), torch.zeros(4)))
@@ -183,7 +183,7 @@ def adaptive_steps(
         rule: How the model steps.
         targets: (rows, H).
         distributed: Whether every rank of the default process group calls this with its share of each batch.
-        precision: "auto" allows 16-bit operands on a GPU. "highest" is fp32 throughout.
+        precision: "auto" allows 16-bit operands. "highest" is fp32 throughout.
 
     Returns:
         The state, and a (steps, 7) log: the error, then the step size, numerator and denominator, each as (hidden,
@@ -225,7 +225,7 @@ def gibbs_sweeps(
         tempering: Each sweep's and chain's temperature. With it, the chains' log-weights are returned.
         clamped: (chains, V), bool: the visible entries that stay as they are.
         first_chain: A multiple of 16: the number of the first chain, if these are a share of many.
-        precision: "auto" allows 16-bit operands on a GPU. "highest" is fp32 throughout.
+        precision: "auto" allows 16-bit operands. "highest" is fp32 throughout.
 
     Example:
         >>> parameters = (torch.zeros(2, 1), torch.tensor([30.0, -30.0]), torch.zeros(1))
@@ -266,7 +266,7 @@ def weighted_updates(
         rule: How the model steps.
         first_chain: A multiple of 16: the number of this rank's first chain.
         distributed: Whether every rank of the default process group calls this with its share of each batch.
-        precision: "auto" allows 16-bit operands on a GPU. "highest" is fp32 throughout.
+        precision: "auto" allows 16-bit operands. "highest" is fp32 throughout.
 
     Returns:
         The state, and (steps,) bool: whether each update was applied. A batch that is not finite is not.

@@ -46,8 +46,6 @@ class CpuRoute(Route):
             return "the processor cannot read fp16"
         if job.tempered and job.clamped:
             return "it cannot both temper and clamp"
-        if job.operation == UPDATES and job.hidden_type != torch.bool:
-            return "it needs the chains as bool"
         if job.operation == STEPS and job.distributed:
             return "its ReLU steps cannot stop to sum over the ranks"
         return None

@@ -51,7 +51,8 @@ def _run(job: Job, call: StepsCall, applies: bool) -> Steps:
     state, rule, count, tied = call.state, call.rule, len(call.cooldown), call.targets is None
     order = checked_order(call.order, call.data)
     rows = -(-len(order) // count)
-    threads = 1 if job.rows == 1 else team.threads_for(job.products * rows * job.visible * job.hidden, count)
+    of_a_step = job.products * rows * job.visible * job.hidden
+    threads = 1 if job.rows == 1 else team.threads_for(of_a_step)
     space = reused(_space, job, wide(rows), threads)
     hidden_slopes = rule.slopes if tied else rule.output_slopes
     steps = Steps(
@@ -77,7 +78,7 @@ def _run(job: Job, call: StepsCall, applies: bool) -> Steps:
     if space.products is None:
         row_steps(steps)
     else:
-        team.run(batch_steps, (steps, space.products), space.scratches)
+        team.run(batch_steps, (steps, space.products), space.scratches, of_a_step * count)
     return steps
 
 

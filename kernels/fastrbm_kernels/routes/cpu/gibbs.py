@@ -119,7 +119,8 @@ def _space(job: Job, size: int, threads: int) -> tuple[Weights, list[_Scratch]]:
 def _sweep_bits(job: Job, call: SweepsCall, fractions: Tensor | None = None) -> Tensor:
     """For bool states, to which `fractions` are added on the way up."""
     chains, tempering = len(call.visible), call.tempering
-    threads = team.threads_for(2 * chains * job.visible * job.hidden, call.sweeps)
+    of_a_sweep = 2 * chains * job.visible * job.hidden
+    threads = team.threads_for(of_a_sweep)
     tables, scratches = reused(_space, job, group_size(chains, threads), threads)
     weight, visible_bias, hidden_bias = map(as_array, call.parameters)
     base = np.zeros(job.visible + job.hidden, np.float32) if tempering is None else as_array(tempering.base_bias)
@@ -145,7 +146,7 @@ def _sweep_bits(job: Job, call: SweepsCall, fractions: Tensor | None = None) -> 
         log_weights=np.zeros(0 if tempering is None else chains),
         stream=Draw(int(counters[0]), int(counters[1]), int(call.first_chain)),
     )
-    team.run(_sweeps, work, scratches)
+    team.run(_sweeps, work, scratches, of_a_sweep * call.sweeps)
     counters[1:] += 2 * call.sweeps
     return torch.from_numpy(work.log_weights)
 

@@ -223,7 +223,8 @@ def _space(job: Job, anchors: int, size: int, threads: int) -> tuple[Weights, _P
 def mode_jumps(job: Job, *arguments: Any) -> Tensor:
     call = JumpsCall(*arguments)
     chains, anchors, given = len(call.hidden), len(call.anchors) + call.scouts, call.given
-    threads = team.threads_for((2 * chains + anchors) * job.visible * job.hidden, steps=1)
+    multiply_adds = (2 * chains + anchors) * job.visible * job.hidden
+    threads = team.threads_for(multiply_adds)
     size = group_size(chains, threads)
     tables, proposal, scratches = reused(_space, job, padded(anchors), size, threads)
     weight, visible_bias, hidden_bias = map(as_array, call.parameters)
@@ -244,6 +245,6 @@ def mode_jumps(job: Job, *arguments: Any) -> Tensor:
         stream=Draw(int(counters[0]), int(counters[1]), int(call.first_chain)),
         accepted=np.zeros(chains, bool),
     )
-    team.run(_jumps, work, scratches)
+    team.run(_jumps, work, scratches, multiply_adds)
     counters[1:] += 2 + 2 * SCOUT_SWEEPS * bool(call.scouts)
     return torch.from_numpy(work.accepted)

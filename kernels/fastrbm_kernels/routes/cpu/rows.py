@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastrbm_kernels.reference.batches import check_order
 from fastrbm_kernels.routes.cpu.compiler import HAS_FP16, helper
 from fastrbm_kernels.routes.cpu.instructions import BF16, FP16, LANES
 from fastrbm_kernels.routes.cpu.memory import as_array
@@ -39,12 +40,8 @@ def rows_of(data: Tensor) -> Rows:
 
 
 def checked_order(order: Tensor, data: Tensor) -> np.ndarray:
-    """Here a look at the indices costs no wait, so a bad one can be an error."""
-    indices = as_array(order)
-    for index in (indices.min(), indices.max()) if len(indices) else ():
-        if not 0 <= index < len(data):
-            raise IndexError(f"order holds the index {index}, but data has {len(data)} rows.")
-    return indices.astype(np.int64, copy=False)
+    check_order(order, data)
+    return as_array(order).astype(np.int64, copy=False)
 
 
 @helper

@@ -94,10 +94,9 @@ def take_task(seat: Seat, tasks: int) -> bool:
     return False
 
 
-def threads_for(multiply_adds: int, steps: int) -> int:
+def threads_for(multiply_adds: int) -> int:
     """As many of those that PyTorch may use as steps of this size can keep busy."""
-    useful = min(multiply_adds // LEAST_OF_A_STEP, multiply_adds * steps // LEAST_OF_A_CALL)
-    return max(min(torch.get_num_threads(), useful), 1)
+    return max(min(torch.get_num_threads(), multiply_adds // LEAST_OF_A_STEP), 1)
 
 
 @cache
@@ -106,15 +105,15 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), "fastrbm-cpu")
 
 
-def run(kernel: Kernel, work: Any, scratches: Sequence[Any]) -> None:
-    """Calls `kernel(seat, work, scratch)` on a thread for each scratch."""
-    threads, others = len(scratches), []
+def run(kernel: Kernel, work: Any, scratches: Sequence[Any], multiply_adds: int) -> None:
+    """Calls `kernel(seat, work, scratch)` on a thread for each scratch, or on fewer if the call is short."""
+    threads, others = min(len(scratches), max(multiply_adds // LEAST_OF_A_CALL, 1)), []
     counts = np.zeros((1 + 2 * threads, _ROW), np.int64)
     seats = [Seat(number, counts[: 1 + threads], own) for number, own in enumerate(counts[1 + threads :])]
     try:
         if threads > 1:  # with no tasks left, this only compiles it: here, where Ctrl-C is heard
             kernel(Seat(0, np.full((2, _ROW), 2**62), np.zeros(_ROW, np.int64)), work, scratches[0])
-        for seat, scratch in zip(seats[1:], scratches[1:], strict=True):
+        for seat, scratch in zip(seats[1:], scratches[1:threads], strict=True):
             others.append(_pool(os.getpid()).submit(kernel, seat, work, scratch))
         kernel(seats[0], work, scratches[0])
     finally:

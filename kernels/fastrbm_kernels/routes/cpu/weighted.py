@@ -30,6 +30,7 @@ from fastrbm_kernels.routes.cpu.rows import Rows, batch_of, checked_order, rows_
 from fastrbm_kernels.routes.cpu.statistics import Statistics, advance_chains, new_statistics, read_batch
 from fastrbm_kernels.routes.cpu.tables import STRIP, Weights, new_weights, stage
 from fastrbm_kernels.routes.cpu.team import Seat, take_task, task_of
+from fastrbm_kernels.routes.reference import ReferenceRoute
 from fastrbm_kernels.state import UpdateRule
 
 
@@ -111,8 +112,8 @@ def _run(job: Job, call: UpdatesCall) -> _Updates:
     state, rule, steps = call.state, call.rule, len(call.rates)
     order, counters = checked_order(call.order, call.data), as_array(state.rng)
     chains, rows = len(state.chains), -(-len(order) // steps)
-    threads = team.threads_for((3 * rows + 2 * rule.sweeps * chains) * job.visible * job.hidden, steps)
-    shared, scratches = reused(_space, job, padded(chains), padded(rows), threads)
+    of_an_update = (3 * job.rows + 2 * rule.sweeps * chains) * job.visible * job.hidden
+    shared, scratches = reused(_space, job, padded(chains), padded(rows), team.threads_for(of_an_update))
     weight, visible_bias, hidden_bias, *averages_and_mean = map(as_array, state[:7])
     logits = (plain_logits(visible_bias), plain_logits(hidden_bias))
     work = _Updates(
@@ -132,7 +133,7 @@ def _run(job: Job, call: UpdatesCall) -> _Updates:
         shared=shared,
     )
     try:
-        team.run(_updates, work, scratches)
+        team.run(_updates, work, scratches, of_an_update * steps)
     finally:  # Ctrl-C is heard only once the kernel has changed W
         visible_bias[:] = work.model.visible_bias[0, : job.visible]
         hidden_bias[:] = work.model.hidden_bias[0, : job.hidden]
@@ -162,6 +163,18 @@ def _update_with_ranks(job: Job, call: UpdatesCall) -> bool:
 
 def weighted_updates(job: Job, *arguments: Any) -> Tensor:
     call = UpdatesCall(*arguments)
+    chains = call.state.chains
+    if chains.dtype == torch.bool:
+        return _update_bits(job, call)
+    bits = chains.bool()
+    if not torch.equal(bits.to(chains.dtype), chains):  # only a caller's own start can hold probabilities
+        return ReferenceRoute().prepare(job, "")(*call)
+    applied = _update_bits(job, call._replace(state=call.state._replace(chains=bits)))
+    chains.detach().copy_(bits)
+    return applied
+
+
+def _update_bits(job: Job, call: UpdatesCall) -> Tensor:
     if call.all_reduce is None:
         return torch.from_numpy(_run(job, call).applied)
     checked_order(call.order, call.data)
