@@ -34,10 +34,10 @@ def measure(seed: int, study: Study) -> dict[str, Any]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--n-iter", type=int, default=100)
+    parser.add_argument("--n-iter", type=int, default=36)
     parser.add_argument("--batch-size", type=int, default=256, help="also the number of chains")
-    parser.add_argument("--gibbs-steps", type=int, default=3)
-    parser.add_argument("--learning-rate", type=float, default=0.1)
+    parser.add_argument("--gibbs-steps", type=int, default=5)
+    parser.add_argument("--learning-rate", type=float, default=0.25)
     parser.add_argument("--annealing-steps", type=int, default=30000)
     parser.add_argument("--validate", action="store_true", help="score 5,000 held-out training rows, not the test rows")
     parser.add_argument("--model", help="where to save the model")

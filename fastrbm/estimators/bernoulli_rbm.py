@@ -72,7 +72,7 @@ class BernoulliRBM(RbmEstimator):
         gibbs_steps: Sweeps for each update. "auto" is 5 with the automatic rate, and 1 with your own.
         n_temperatures: Above 1, the chains use parallel tempering with this many rungs.
         jumps: Whether chains jump between modes, so that each mode gets its share. The weights then start from the
-            data, and an average of them settles at the end. "auto": with the automatic rate and no tempering.
+            data, and a fit ends by balancing the modes. "auto": with the automatic rate and no tempering.
         l1, l2: Priors on the weights. L1 is a soft threshold, so weights become exactly 0.
         centered: Whether the gradient is centred.
         averaging: Whether the model is a running average of the parameters. "auto": with the automatic rate and no L1.

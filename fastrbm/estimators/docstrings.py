@@ -13,7 +13,7 @@ n_iter: Epochs. A number runs exactly that many; "auto" goes by the data's size,
 random_state: A seed, a NumPy generator or None. One seed gives one result on one kind of device and route.
 verbose: Whether to show a progress bar.
 device: "auto" (a GPU if there is one), "cpu", "cuda" or "cuda:N".
-precision: "auto" allows 16-bit operands on a GPU, with fp32 weights and sums. "highest" is fp32 throughout.
+precision: "auto" allows 16-bit operands, with fp32 weights and sums. "highest" is fp32 throughout.
 distributed: Whether to train on all ranks of a torchrun job.""",
     "{validation_fraction}": """\
 validation_fraction: The share of rows, up to 0.5, that is held out to find the best parameters.""",

@@ -112,7 +112,7 @@ def _shift(parameters: Parameters, found: list[Runs], survey: _Survey) -> tuple[
 
 def worth_balancing(updates: int, parameters: Parameters) -> bool:
     """The search for modes costs about 150 updates, which only for a small model is next to no time."""
-    return updates >= (50 if parameters.weight.numel() <= 2**17 else 1000)
+    return updates >= (50 if parameters.weight.numel() <= 2**18 else 1000)
 
 
 def balanced(model: BernoulliModel, run: Run, work: float, jumps_serve: bool) -> Parameters:

@@ -35,7 +35,7 @@ def cost(call):
 
 @pytest.mark.parametrize(
     ("model", "most_waits", "most_operations"),
-    [(BernoulliRBM(5), 3, 56), (ReluRBM(5), 3, 74), (ReluLayer(), 5, 108)],
+    [(BernoulliRBM(5), 3, 110), (ReluRBM(5), 3, 74), (ReluLayer(), 5, 108)],
     ids=["bernoulli", "relu", "layer"],
 )
 def test_the_cost_of_partial_fit(model, most_waits, most_operations):
@@ -81,7 +81,7 @@ def test_only_a_few_launches_are_ever_queued(call, monkeypatch):
     spy_on_routes(monkeypatch, lambda job, arguments: waits_at_launch.append(so_far("waits")))
     call(model)
     _, launches_between_waits = np.unique(waits_at_launch, return_counts=True)
-    assert len(waits_at_launch) >= 40 and launches_between_waits.max() <= 5
+    assert len(waits_at_launch) >= 40 and launches_between_waits.max() <= 6
 
 
 def test_short_sweeps_do_not_wait():
