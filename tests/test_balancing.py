@@ -11,7 +11,7 @@ from test_modes import ROWS, distance, own_shares, shares
 
 from fastrbm import BernoulliRBM
 from fastrbm.inference.modes import _grouped
-from fastrbm.learners import pcd_schedules, pcd_stepper
+from fastrbm.learners import balancing, pcd_schedules, pcd_stepper
 from fastrbm.learners.balancing import best_shift
 from fastrbm.learners.damping import NEWTON_SHARE, Damper
 from fastrbm_kernels.state import Parameters
@@ -29,6 +29,18 @@ def test_balancing_gives_the_shares_that_refused_jumps_cannot(refused_jumps, mon
     assert distance(own_shares(clone(MODEL).fit(ROWS)), shares(ROWS)) < 0.03
     monkeypatch.setattr(pcd_stepper, "worth_balancing", lambda *_: False)
     assert distance(own_shares(clone(MODEL).fit(ROWS)), shares(ROWS)) > 0.2
+
+
+def test_a_mode_is_not_removed_if_all_its_runs_look_like_strays(refused_jumps, monkeypatch):
+    survey = balancing._survey
+
+    def with_a_strict_second_mode(*arguments):
+        found = survey(*arguments)
+        found.least_likeness[np.argsort(found.data_shares)[-2]] = torch.inf
+        return found
+
+    monkeypatch.setattr(balancing, "_survey", with_a_strict_second_mode)
+    assert distance(own_shares(clone(MODEL).fit(ROWS)), shares(ROWS)) < 0.03
 
 
 def test_balancing_follows_the_rows_weights(refused_jumps):

@@ -73,7 +73,9 @@ def _parts(parameters: Parameters, found: list[Runs], survey: _Survey) -> Iterat
     for runs, share, least in zip(found, survey.data_shares, survey.least_likeness, strict=True):
         means = unit_means(runs.ends, parameters)
         strays = means @ runs.stratum.annealer.base_bias < least
-        for part, part_share in ((runs.only(~strays), share), (runs.only(strays), 0.0)):
+        own = runs.only(~strays)
+        # If too few are left to weigh, the whole mode would be taken for a stray, and removed.
+        for part, part_share in [(own, share), (runs.only(strays), 0.0)] if own.doubt < 1 else [(runs, share)]:
             if part.log_mass > -math.inf:
                 visible_means = means[part.log_weights > -math.inf, : len(parameters.weight)].mean(0)
                 yield part, part_share, visible_means.double().cpu().numpy()

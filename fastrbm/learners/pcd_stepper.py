@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 # A jump is proposed from so many training rows, and so many of the model's own states.
 ANCHORS, SCOUTS = 128, 64
+# With this share of jumps accepted, the chains follow the modes' shares.
 GOOD_ACCEPTANCE = 0.2
 # The multiples of this, less their whole parts, are spread evenly whichever of them are taken.
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -44,7 +45,7 @@ class PcdStepper(Stepper):
         self.ranks = run.data.ranks
         self.rule = settings.update_rule
         self.damper: Damper | None = None  # of the updates under way
-        self.checked_queued_steps = False
+        self.checked_queued_steps = False  # whether the guard has seen steps that may yet be taken back
         chain_count = len(self.chains.hidden)
         self.share = self.ranks.share_of_chains(chain_count)
 
