@@ -1,4 +1,4 @@
-"""The CPU's goals, through the public API, on one thread and on two. They need --data and --release."""
+"""The CPU's goals, through the public API, on one thread and on two. They need --data and --release=."""
 
 import json
 import os

@@ -28,7 +28,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--shape", action="append", type=Shape.parse, help="ROWSxVISIBLExHIDDEN; may be repeated")
     parser.addoption("--device", default="auto")
     parser.addoption("--data", type=Path, help="the folder of real data described in docs/likelihood.md")
-    parser.addoption("--release", type=Path, help="a checkout of 0.1.0, to time beside this one")
+    parser.addoption("--release", type=Path, help="=FOLDER: a checkout of 0.1.0, to time beside this one")
     parser.addoption("--results", type=Path, help="default: benchmarks/results/speed-DEVICE.json, for a whole run")
 
 

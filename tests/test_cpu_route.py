@@ -89,12 +89,14 @@ def test_threads_change_no_bit(name, monkeypatch):
     job = PLACE.job(**JOBS[name], visible=210, hidden=140, rows=150)
     monkeypatch.setattr(team, "LEAST_OF_A_CALL", 1)
     calls = []
-    for threads in (1, 2, 5):
+    for threads in (1, 2, 5, 3):
+        if threads == 3:  # as where PyTorch's own threads cannot be reached
+            monkeypatch.setattr(team, "_openmp_team", lambda: None)
         monkeypatch.setattr(team, "threads_for", lambda _, threads=threads: threads)
         call = Maker(job).call(6, 150 * bool(job.rows), 150 * bool(job.chains))
         calls.append((call, operation_for(job)(*call)))
-    assert_same(calls[0], calls[1])
-    assert_same(calls[0], calls[2])
+    for other in calls[1:]:
+        assert_same(calls[0], other)
 
 
 def test_large_work_takes_the_threads_that_pytorch_may_use_and_small_work_one(monkeypatch):

@@ -7,9 +7,11 @@ thread that starts late holds nobody up, and the result does not depend on which
 
 import ctypes
 import os
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import llvmlite.binding
@@ -100,23 +102,57 @@ def threads_for(multiply_adds: int) -> int:
 
 
 @cache
+def _openmp_team() -> Any:
+    """The function that starts PyTorch's own threads, where there is one.
+
+    They spin for a while after each of its operations, so other threads would have to fight them for the cores.
+    """
+    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None) if sys.platform == "linux" else None
+
+
+@cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """A forked process has none of its parent's threads."""
     return ThreadPoolExecutor(os.cpu_count(), "fastrbm-cpu")
 
 
-def run(kernel: Kernel, work: Any, scratches: Sequence[Any], multiply_adds: int) -> None:
-    """Calls `kernel(seat, work, scratch)` on a thread for each scratch, or on fewer if the call is short."""
-    threads, others = min(len(scratches), max(multiply_adds // LEAST_OF_A_CALL, 1)), []
-    counts = np.zeros((1 + 2 * threads, _ROW), np.int64)
-    seats = [Seat(number, counts[: 1 + threads], own) for number, own in enumerate(counts[1 + threads :])]
+def _on_openmp_threads(jobs: list[Callable[[], None]]) -> None:
+    caller, errors, others = threading.get_ident(), [], iter(jobs[1:])
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    def member(_: int) -> None:
+        try:
+            (jobs[0] if threading.get_ident() == caller else next(others))()
+        except BaseException as error:  # Ctrl-C, which cannot pass through C
+            errors.append(error)
+
+    _openmp_team()(member, None, len(jobs), 0)
+    if errors:
+        raise errors[0]
+
+
+def _on_own_threads(jobs: list[Callable[[], None]]) -> None:
+    others: list[Future[None]] = []
     try:
-        if threads > 1:  # with no tasks left, this only compiles it: here, where Ctrl-C is heard
-            kernel(Seat(0, np.full((2, _ROW), 2**62), np.zeros(_ROW, np.int64)), work, scratches[0])
-        for seat, scratch in zip(seats[1:], scratches[1:threads], strict=True):
-            others.append(_pool(os.getpid()).submit(kernel, seat, work, scratch))
-        kernel(seats[0], work, scratches[0])
+        others.extend(map(_pool(os.getpid()).submit, jobs[1:]))
+        jobs[0]()
     finally:
         for other in others:
             if not other.cancel():
                 other.result()
+
+
+def run(kernel: Kernel, work: Any, scratches: Sequence[Any], multiply_adds: int) -> None:
+    """Calls `kernel(seat, work, scratch)` on a thread for each scratch, or on fewer if the call is short."""
+    threads = min(len(scratches), max(multiply_adds // LEAST_OF_A_CALL, 1))
+    counts = np.zeros((1 + 2 * threads, _ROW), np.int64)
+    seats = [Seat(number, counts[: 1 + threads], own) for number, own in enumerate(counts[1 + threads :])]
+    if threads == 1:
+        kernel(seats[0], work, scratches[0])
+        return
+    # With no tasks left, this only compiles it: here, where Ctrl-C is heard.
+    kernel(Seat(0, np.full((2, _ROW), 2**62), np.zeros(_ROW, np.int64)), work, scratches[0])
+    jobs: list[Callable[[], None]] = [
+        partial(kernel, seat, work, scratch) for seat, scratch in zip(seats, scratches, strict=False)
+    ]
+    (_on_openmp_threads if _openmp_team() else _on_own_threads)(jobs)
