@@ -11,6 +11,7 @@ from fastrbm import BernoulliRBM, TrainingWarning, interop, ops
 from fastrbm.inference.enumeration import bits_of
 from fastrbm.inference.likelihood import free_energy
 from fastrbm.learners.averaging import POWER, stretches
+from fastrbm_kernels.job import UPDATES
 from fastrbm_kernels.reference import weighted
 from fastrbm_kernels.reference.random import philox_uniforms
 
@@ -132,7 +133,7 @@ def test_a_whole_n_iter_runs_every_epoch_and_keeps_the_best_parameters():
 
 def test_rows_held_out_by_default_are_trained_on_in_the_end(monkeypatch):
     seen = set()
-    spy_on_routes(monkeypatch, lambda job, arguments: seen.update(arguments[1].tolist()))
+    spy_on_routes(monkeypatch, lambda job, arguments: job.operation == UPDATES and seen.update(arguments[1].tolist()))
     model = BernoulliRBM(16, random_state=0).fit(np.random.default_rng(0).random((100, 40)) < 0.5)
     assert "validation_score" in model.history_ and seen == set(range(100))
 

@@ -32,6 +32,8 @@ def test_a_collapse_is_taken_back(monkeypatch):
 
 
 def test_a_stream_is_guarded_too(monkeypatch):
+    monkeypatch.setattr(pcd_schedules.PcdSchedules, "damps", lambda *_: False)  # which would prevent the collapse
+
     def streamed_score():
         model = clone(MODEL)
         for _ in range(8):

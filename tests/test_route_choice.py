@@ -36,9 +36,15 @@ def test_a_run_chooses_once_and_says_how_long_it_is(model, monkeypatch):
 
 def test_one_job_covers_the_batches_before_and_after_held_rows_rejoin(monkeypatch):
     sizes = set()
-    requests = spy_on_routes(monkeypatch, lambda job, arguments: sizes.add(len(arguments[1]) // len(arguments[2])))
+
+    def note_size(job, arguments):
+        if job.operation == UPDATES:
+            sizes.add(len(arguments[1]) // len(arguments[2]))
+
+    requests = spy_on_routes(monkeypatch, note_size)
     BernoulliRBM(4, batch_size=86, random_state=0).fit(BITS)
-    assert sizes == {81, 45} and [request.job.rows for request in requests] == [128, 256]  # then the jumps'
+    assert sizes == {81, 45}
+    assert [request.job.rows for request in requests if request.job.operation == UPDATES] == [128]
 
 
 @pytest.mark.parametrize("streamed", [False, True])
