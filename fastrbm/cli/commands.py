@@ -26,6 +26,7 @@ from fastrbm.cli.models import (
 )
 from fastrbm.cli.paths import check_output, check_table_output, emit, read_file, read_inputs, read_weights
 from fastrbm.cli.report import Report
+from fastrbm.cli.training import chosen_seed
 from fastrbm.cli.training import train as train
 from fastrbm.errors import check_count, check_number
 from fastrbm.files import Preprocessing
@@ -74,7 +75,7 @@ def compare(options: Namespace) -> Report:
     # A model from Python has no preprocessing that would have refused these.
     if model.preprocessing is None and any(block.min() < 0 or block.max() > 1 for block in row_blocks(inputs)):
         raise ValueError(f"{options.file} has values outside 0 to 1, which the model cannot have been trained on.")
-    seed = int(np.random.default_rng().integers(2**31)) if options.seed is None else options.seed
+    seed = chosen_seed(options)
     samples = model.sample(options.n_samples, random_state=seed)
     result = fastrbm.compare(samples, inputs, data_weight=weights, random_state=seed)
     if not result.binary:

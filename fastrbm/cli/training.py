@@ -26,6 +26,11 @@ class _Run(NamedTuple):
     weights: np.ndarray | None
 
 
+def chosen_seed(options: Namespace) -> int:
+    """The user's, or a fresh one that is short enough to report."""
+    return int(np.random.default_rng().integers(2**31)) if options.seed is None else options.seed
+
+
 def _is_binary(rows: Any) -> bool:
     return any(all(np.isin(block, pair).all() for block in row_blocks(rows)) for pair in ((0, 1), (-1, 1)))
 
@@ -68,7 +73,7 @@ def _new_run(options: Namespace) -> _Run:
     settings = {BERNOULLI_SETTINGS[name].parameter: value for name, value in _given_settings(options).items()}
     layers = [BernoulliRBM(width, **settings) if binary else ReluRBM(width) for width in options.hidden or [256]]
     model: Any = layers[0] if len(layers) == 1 else DeepBeliefNetwork(layers)
-    seed = int(np.random.default_rng().integers(2**31)) if options.seed is None else options.seed
+    seed = chosen_seed(options)
     given = {"n_iter": options.epochs, "batch_size": options.batch_size, "random_state": seed}
     model.set_params(**{name: value for name, value in given.items() if value is not None})
     weight_file = options.weights_file and os.path.basename(options.weights_file)

@@ -9,6 +9,7 @@ from torch import Tensor
 from fastrbm_kernels.calls import UpdatesCall, single_steps
 from fastrbm_kernels.job import Job
 from fastrbm_kernels.precision import full_precision
+from fastrbm_kernels.reference.batches import check_order
 from fastrbm_kernels.reference.weighted import apply_statistics
 from fastrbm_kernels.routes.cpu import team
 from fastrbm_kernels.routes.cpu.chains import SPOILED, Draw, Group, Logits, group_size, new_group, plain_logits
@@ -177,5 +178,5 @@ def weighted_updates(job: Job, *arguments: Any) -> Tensor:
 def _update_bits(job: Job, call: UpdatesCall) -> Tensor:
     if call.all_reduce is None:
         return torch.from_numpy(_run(job, call).applied)
-    checked_order(call.order, call.data)
+    check_order(call.order, call.data)  # all of it, before the first update
     return torch.tensor([_update_with_ranks(job, single) for single in single_steps(call)], device=job.device)
