@@ -125,7 +125,7 @@ def test_defaults_do_not_overfit_noise():
 
 def test_a_whole_n_iter_runs_every_epoch_and_keeps_the_best_parameters():
     train, held = np.random.default_rng(0).random((2, 64, 30)) < 0.5
-    kept, last = (BernoulliRBM(16, n_iter=600, random_state=0).fit(train, validation=v) for v in (held, None))
+    kept, last = (BernoulliRBM(16, n_iter=600, l2=0, random_state=0).fit(train, validation=v) for v in (held, None))
     assert kept.n_iter_ == len(kept.history_["validation_score"]) == 600
     assert kept.score_samples(held).mean() == pytest.approx(max(kept.history_["validation_score"]), rel=1e-5)
     assert kept.score(held) > last.score(held) + 1

@@ -21,7 +21,7 @@ BERNOULLI_SETTINGS = {
     "temperatures": Setting("n_temperatures", None, "above 1, the rungs of parallel tempering (1)"),
     "beta": Setting("beta", "(0, 1]", "the weight of the newest chain statistic in its running average (1)"),
     "l1": Setting("l1", "[0, inf)", "a prior that makes small weights exactly 0 (0)"),
-    "l2": Setting("l2", "[0, inf)", "a prior that shrinks the weights (0)"),
+    "l2": Setting("l2", "[0, inf)", "a prior that shrinks the weights (default: only if the model begins to overfit)"),
 }
 
 

@@ -23,6 +23,7 @@ class Timeline:
     # After overfitting, the schedules run from this fraction at this epoch to their end.
     restart_epoch: int = 0
     restart_fraction: float = 0.0
+    automatic_l2: float = 0.0  # set once the model has begun to learn its rows by heart
 
     @property
     def finished(self) -> bool:

@@ -73,7 +73,8 @@ class BernoulliRBM(RbmEstimator):
         n_temperatures: Above 1, the chains use parallel tempering with this many rungs.
         jumps: Whether chains jump between modes, so that each mode gets its share. The weights then start from the
             data, and a fit ends by balancing the modes. "auto": with the automatic rate and no tempering.
-        l1, l2: Priors on the weights. L1 is a soft threshold, so weights become exactly 0.
+        l1, l2: Priors on the weights. L1 is a soft threshold, so weights become exactly 0. With the automatic rate
+            and no L1, "auto" turns L2 on if validation shows that the rows are being learnt by heart.
         centered: Whether the gradient is centred.
         averaging: Whether the model is a running average of the parameters. "auto": with the automatic rate and no L1.
         chain_statistic: "mean" uses the chains' hidden probabilities, and "sample" their states, as the paper does.
@@ -110,7 +111,7 @@ class BernoulliRBM(RbmEstimator):
         n_temperatures: int = 1,
         jumps: bool | str = "auto",
         l1: float = 0.0,
-        l2: float = 0.0,
+        l2: float | str = "auto",
         centered: bool = True,
         averaging: bool | str = "auto",
         chain_statistic: str = "mean",

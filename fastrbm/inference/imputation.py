@@ -39,7 +39,7 @@ def impute(rows: Tensor, sampler: Sampler, anchors: Tensor, sweeps: int, draw: b
     chains, rounds = len(visible), -(-sweeps // SWEEPS_BETWEEN_JUMPS)
     burn_in = rounds // 3
     operation = sampler.choose(parameters, chains, visible.dtype, rounds * SWEEPS_BETWEEN_JUMPS, clamped=True)
-    jump, go_down = sampler.choose_jumps(chains, anchors, given), sampler.choose_way_down(chains, rounds)
+    jump, go_down = sampler.choose_jumps(chains, anchors, rounds, given), sampler.choose_way_down(chains, rounds)
     total = torch.zeros_like(given.values)
     for index in sampler.rounds(rounds, visible, SWEEPS_BETWEEN_JUMPS):
         hidden = run_sweeps(operation, visible, parameters, sampler.rng, SWEEPS_BETWEEN_JUMPS, clamped=known)[0].bool()

@@ -30,9 +30,9 @@ def sweep_and_jump(sampler: Sampler, visible: Tensor, sweeps: int, modes: Modes)
     if len(modes.base_biases) == 1:
         sampler.sweep(visible, sweeps)
         return
-    jump = sampler.choose_jumps(len(visible), modes.anchors)
     operation = sampler.choose(sampler.parameters, len(visible), visible.dtype, sweeps)
     starts = range(0, sweeps, SWEEPS_BETWEEN_JUMPS)
+    jump = sampler.choose_jumps(len(visible), modes.anchors, len(starts))
     go_down = sampler.choose_way_down(len(visible), len(starts))
     for index in sampler.rounds(len(starts), visible, SWEEPS_BETWEEN_JUMPS):
         length = min(SWEEPS_BETWEEN_JUMPS, sweeps - starts[index])

@@ -46,11 +46,13 @@ class Sampler:
         job = checked_sweeps_job(parameters, chains, dtype, self.precision, tempered=tempered, clamped=clamped)
         return select.choose(job, planned_steps=sweeps * self.repeats).run
 
-    def choose_jumps(self, chains: int, anchors: Tensor, given: Given | None = None) -> Callable[[Tensor], Tensor]:
+    def choose_jumps(
+        self, chains: int, anchors: Tensor, times: int, given: Given | None = None
+    ) -> Callable[[Tensor], Tensor]:
         """A function that offers each of so many chains a jump. It moves their bool hidden states in place."""
         weight, highest = self.parameters.weight, self.precision == "highest"
         job = jumps_job(weight, anchors.dtype, len(anchors), chains, highest, clamped=given is not None)
-        operation = select.choose(job).run
+        operation = select.choose(job, planned_steps=times * self.repeats).run
         return lambda hidden: operation(hidden, anchors, self.parameters, self.rng, 0, given, 0)
 
     def choose_way_down(self, chains: int, times: int = 1) -> Callable[[Tensor], Tensor]:

@@ -102,6 +102,13 @@ class Stepper(ABC):
     def epoch_figures(self, log_means: np.ndarray) -> dict[str, float]:
         """An epoch's history, from the mean of its rows of log."""
 
+    @property
+    def can_resist_memorising(self) -> bool:
+        return False
+
+    def resist_memorising(self, memorised: float) -> None:  # noqa: B027 (optional)
+        """Most of what training gains has stopped carrying over to validation rows: so much of the score, by now."""
+
     def finish(self) -> None:  # noqa: B027 (optional)
         """Called once a fit has taken its last step, and the ranks have been joined."""
 
@@ -158,8 +165,8 @@ class Learner(ABC):
             tensor.copy_(earlier)
 
     @abstractmethod
-    def row_scores(self, rows: list[Tensor], training_rows: int) -> Tensor:
-        """For the inputs, then any targets. Quick, and higher is better."""
+    def row_scores(self, rows: list[Tensor], training_rows: int, care: int = 1) -> Tensor:
+        """For the inputs, then any targets. Quick, and higher is better. `care` multiplies an estimate's work."""
 
     def figures(self, run: Run, training_score: float | None) -> dict[str, float]:
         """History that the steps do not log themselves."""

@@ -77,6 +77,7 @@ class PcdLearner(Learner):
     guard: Guard | None = None  # with the automatic rate
     ladders: Tensor | None = None  # with tempering: (chains, temperatures, visible)
     tempering_route: str | None = None
+    jump_route: str | None = None
     signature: float | None = None  # of the parameters as training left them, to show a user's edit
     earlier_draws: int = 0  # unseeded sampling calls that its file counted, after which their sequence goes on
 
@@ -141,10 +142,12 @@ class PcdLearner(Learner):
         self.unaveraged = None
         self.guard = self.guard and Guard.starting_at(self.parameters, self.guard.collapses)
 
-    def row_scores(self, rows: list[Tensor], training_rows: int) -> Tensor:
+    def row_scores(self, rows: list[Tensor], training_rows: int, care: int = 1) -> Tensor:
         hidden = self.parameters.weight.shape[1]
         flips = min(max(training_rows // 4, 2**18 // hidden, 2048), 16384)  # each costs a pass over the hidden units
-        return pseudo_likelihood(BERNOULLI.encode(rows[0]), self.parameters, most_units=max(flips // len(rows[0]), 1))
+        return pseudo_likelihood(
+            BERNOULLI.encode(rows[0]), self.parameters, most_units=max(care * flips // len(rows[0]), 1)
+        )
 
     def figures(self, run: Run, training_score: float | None) -> dict[str, float]:
         rows = run.data.scored_rows(run.timeline)

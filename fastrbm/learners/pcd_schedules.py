@@ -44,7 +44,7 @@ class PcdSchedules(Settings):
     n_temperatures: int
     jumps: bool | str
     l1: float
-    l2: float
+    l2: float | str
     centered: bool
     averaging: bool | str
     chain_statistic: str
@@ -64,7 +64,7 @@ class PcdSchedules(Settings):
         if self.chains_jump and self.n_temperatures > 1:
             raise ValueError("Tempered chains cannot jump; leave either jumps or n_temperatures at its default.")
         check_number("l1", self.l1, "[0, inf)")
-        check_number("l2", self.l2, "[0, inf)")
+        check_number("l2", self.l2, "[0, inf)", auto=True)
         check_choice("centered", self.centered, (True, False))
         check_choice("averaging", self.averaging, ("auto", True, False))
         check_choice("chain_statistic", self.chain_statistic, ("mean", "sample"))
@@ -105,11 +105,14 @@ class PcdSchedules(Settings):
         return (fractions >= _SETTLE_FROM) & self.settles
 
     @property
-    def update_rule(self) -> UpdateRule:
+    def chooses_l2(self) -> bool:
+        return is_auto(self.l2) and is_auto(self.learning_rate) and not self.l1
+
+    def update_rule(self, automatic_l2: float) -> UpdateRule:
         return UpdateRule(
             sweeps=self.sweeps if self.n_temperatures == 1 else 1,  # tempering makes the sweeps itself
             l1=float(self.l1),
-            l2=float(self.l2),
+            l2=automatic_l2 * self.chooses_l2 if is_auto(self.l2) else float(self.l2),
             centered=bool(self.centered),
             sampled_hidden=self.chain_statistic == "sample",
         )

@@ -21,7 +21,7 @@ from fastrbm.ops.checks import check_chains, check_state
 from fastrbm.runtime.devices import upload
 from fastrbm.runtime.seeds import Purpose, generator
 from fastrbm_kernels.job import jumps_job, updates_job
-from fastrbm_kernels.state import Parameters, WeightedState
+from fastrbm_kernels.state import Parameters, UpdateRule, WeightedState
 
 if TYPE_CHECKING:
     from fastrbm.learners.pcd import PcdLearner
@@ -30,6 +30,9 @@ if TYPE_CHECKING:
 ANCHORS, SCOUTS = 128, 64
 # With this share of jumps accepted, the chains follow the modes' shares.
 GOOD_ACCEPTANCE = 0.2
+# The automatic prior is never narrower than a normal distribution with this variance.
+_LEAST_PRIOR_VARIANCE = 0.1
+_PRIOR_MARGIN = 2.5
 # The multiples of this, less their whole parts, are spread evenly whichever of them are taken.
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
@@ -43,7 +46,6 @@ class PcdStepper(Stepper):
         self.timeline = run.timeline
         self.data = run.data
         self.ranks = run.data.ranks
-        self.rule = settings.update_rule
         self.damper: Damper | None = None  # of the updates under way
         self.checked_queued_steps = False  # whether the guard has seen steps that may yet be taken back
         chain_count = len(self.chains.hidden)
@@ -58,14 +60,16 @@ class PcdStepper(Stepper):
             chain_type=whole.chains.dtype,
             rows=run.data.most_rows_a_rank(run.timeline),
             chains=self.ranks.most_chains_a_rank(chain_count),
-            rule=self.rule,
+            rule=settings.update_rule(automatic_l2=1.0),  # which may come on at any check
             highest=settings.precision == "highest",
             distributed=self.ranks.size > 1,
         )
-        learner.route, self.update = run.choose_route(job, learner.route, run.data.planned_steps(run.timeline))
+        updates = run.data.planned_steps(run.timeline)
+        learner.route, self.update = run.choose_route(job, learner.route, updates)
         if settings.chains_jump:
             job = jumps_job(whole.weight, torch.float32, ANCHORS + SCOUTS, chain_count, job.highest)
-            self.offer_jumps = run.choose_route(job, earlier=None, planned_steps=None).run
+            jumps = updates and updates // JUMP_EVERY
+            learner.jump_route, self.offer_jumps = run.choose_route(job, learner.jump_route, jumps)
         self.exchange = self._exchange(run) if settings.n_temperatures > 1 else None
         self.products = 3 + 2 * settings.sweeps * settings.n_temperatures
         self.settling_share = SETTLING_SHARE * settings.settles
@@ -83,6 +87,10 @@ class PcdStepper(Stepper):
         assert model.base_bias is not None
         ladders = learner.ladders[self.share]
         return Exchange(operation, ladders, model.base_bias, self.settings.sweeps, first_chain=self.share.start)
+
+    @property
+    def rule(self) -> UpdateRule:
+        return self.settings.update_rule(self.timeline.automatic_l2)
 
     @property
     def _moving(self) -> Parameters:
@@ -154,7 +162,7 @@ class PcdStepper(Stepper):
         planned_rates, betas = upload(schedules, segment.order.device)
         rates = planned_rates if guard is None else planned_rates * guard.rate_factor
         batching = Batching(len(segment.order), segment.steps)
-        applied = []
+        rule, applied = self.rule, []
         for launch in launches(self.settings, self.timeline, fractions, steps_done):
             moving = learner.parameters if launch.settling else self._moving
             state = self._state(moving, self.share)
@@ -169,7 +177,7 @@ class PcdStepper(Stepper):
                 self.damper.limit(rates[places])
             order = segment.order[batching.start(places.start) : batching.start(places.stop)]
             batches = (segment.data[0], order, rates[places], betas[places])
-            applied.append(self.update(*batches, state, self.rule, self.share.start, self.ranks.all_reduce))
+            applied.append(self.update(*batches, state, rule, self.share.start, self.ranks.all_reduce))
 
             if launch.damp_after and self.damper is not None:
                 self.damper.damp(moving)
@@ -184,6 +192,19 @@ class PcdStepper(Stepper):
             for latest, settled in zip(self._moving, learner.parameters, strict=True):
                 latest.copy_(settled)
         return torch.where(torch.cat(applied), rates, torch.nan)[:, None]
+
+    @property
+    def can_resist_memorising(self) -> bool:
+        return self.settings.chooses_l2 and not (self.timeline.automatic_l2 or self.timeline.open_ended)
+
+    def resist_memorising(self, memorised: float) -> None:
+        """The evidence for a normal prior is greatest where l2 |W|^2 is the gap between training and new rows.
+
+        It is set once, with a margin, since W will shrink under it.
+        """
+        squares = self.ranks.gather(float(self.learner.parameters.weight.square().sum()))[0]
+        rows = self.timeline.batch_size * self.timeline.steps_per_epoch
+        self.timeline.automatic_l2 = min(_PRIOR_MARGIN * memorised / squares, 1 / (_LEAST_PRIOR_VARIANCE * rows))
 
     def _jump_acceptance(self) -> float:
         hidden, rng = self.chains.hidden, self.chains.rng.clone()
@@ -208,6 +229,8 @@ class PcdStepper(Stepper):
             found["jump_acceptance"] = self._jump_acceptance()
         if self.learner.guard is not None:
             found["collapses"] = int(self.learner.guard.collapses)
+        if self.settings.chooses_l2:
+            found["l2"] = self.timeline.automatic_l2
         return found
 
     def join_ranks(self) -> None:

@@ -105,7 +105,7 @@ class ReluLayerLearner(AdaptiveLearner):
         assert self.state is not None
         return [self.state.weight, self.state.hidden_bias]
 
-    def row_scores(self, rows: list[Tensor], training_rows: int) -> Tensor:
+    def row_scores(self, rows: list[Tensor], training_rows: int, care: int = 1) -> Tensor:
         inputs, targets = rows
         return -mean_squared_errors(self.layer.up(inputs), targets)
 

@@ -100,5 +100,5 @@ class ReluRbmLearner(AdaptiveLearner):
         assert self.state is not None
         return [self.state.weight, self.state.visible_bias, self.state.hidden_bias, self.state.hidden_mean]
 
-    def row_scores(self, rows: list[Tensor], training_rows: int) -> Tensor:
+    def row_scores(self, rows: list[Tensor], training_rows: int, care: int = 1) -> Tensor:
         return -self.layer.squared_errors(rows[0])

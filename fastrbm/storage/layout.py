@@ -15,7 +15,7 @@ from fastrbm.learners.pcd import Chains, PcdLearner
 from fastrbm.learners.relu_layer import ReluLayerLearner
 from fastrbm.learners.relu_rbm import ReluRbmLearner
 from fastrbm.storage.saved import SavedModel, Tabulated, schedule_points
-from fastrbm.training.progress import Best, Progress, RowScores
+from fastrbm.training.progress import Best, Milestone, Progress, RowScores
 from fastrbm_kernels.state import AdaptiveState, Parameters, Rule
 
 # Format 2 only adds names that may be absent, so one reader serves both.
@@ -30,6 +30,7 @@ _STATISTICS = {"weight": "weight_average", "visible_bias": "visible_average", "h
 _GUARD = {"weight": "guard.weight", "visible_bias": "guard.visible_bias", "hidden_bias": "guard.hidden_bias"}
 _CHAINS = {"hidden": "chains", "rng": "rng", "data_mean": "data_mean"}
 _ROW_SCORES = {"validation": "best.validation_score", "training": "best.training_score"}
+_MILESTONE_SCORES = {"validation": "milestone.validation_score", "training": "milestone.training_score"}
 _ADAPTIVE_STATE = {
     "hidden_bias": "scaled_hidden_bias",
     "weight_velocity": "weight_velocity",
@@ -46,7 +47,7 @@ _RELU_LAYER_STATE = {"weight": "scaled_weight", "visible_bias": "visible_bias", 
 _RULE = ("name", "positive_slope", "negative_slope", "linear_output", "constant_step", "target_scale")
 _MOMENTS = ("mean", "variance", "rows")
 
-# The entries of "course", as {field of Progress: name in the file}. "best" stands beside them.
+# The entries of "course", as {field of Progress: name in the file}. "best", "milestone" and "l2" stand beside them.
 _COURSE = {
     "seed": "seed",
     "batch_size": "batch_size",
@@ -121,6 +122,7 @@ def _write_pcd(learner: PcdLearner) -> tuple[Json, dict[str, Any]]:
     facts = {
         "signature": learner.signature,
         "tempering_route": learner.tempering_route,
+        "jump_route": learner.jump_route,
         "draws": learner.earlier_draws or None,
     }
     return facts, {
@@ -147,6 +149,7 @@ def _read_pcd(facts: Json, tensors: Tensors) -> dict[str, Any]:
         "guard": guard,
         "ladders": tensors.get("ladder"),
         "tempering_route": facts.get("tempering_route"),
+        "jump_route": facts.get("jump_route"),
         "signature": facts.get("signature"),
         "earlier_draws": facts.get("draws", 0),
     }
@@ -186,6 +189,11 @@ def _write_layer(kind: _Kind, learner: Learner, progress: Progress | None) -> tu
     if progress is not None:
         facts["diagnostics"] = progress.diagnostics or None
         course = _named(progress, _COURSE) | {"best": {}}
+        if progress.automatic_l2:
+            course["l2"] = progress.automatic_l2
+        if milestone := progress.milestone:
+            course["milestone"] = milestone.epoch
+            tensors |= _named(milestone.row_scores, _MILESTONE_SCORES)
         if best := progress.best:
             course["best"] = {"epoch": best.epoch, "fraction": best.fraction, "score": best.score}
             tensors |= dict(zip(kind.best, best.model_tensors, strict=True)) | _named(best.row_scores, _ROW_SCORES)
@@ -199,6 +207,9 @@ def _read_layer(kind: _Kind, state: Json, tensors: Tensors) -> tuple[Learner, Pr
     if course is None:
         return learner, None
     progress = Progress(diagnostics=facts.get("diagnostics", {}), **_fields(course, _COURSE))
+    progress.automatic_l2 = course.get("l2", 0.0)
+    if "milestone" in course:
+        progress.milestone = Milestone(course["milestone"], RowScores(**_fields(tensors, _MILESTONE_SCORES)))
     if best := course["best"]:
         progress.best = Best(
             epoch=best["epoch"],

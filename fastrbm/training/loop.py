@@ -129,7 +129,7 @@ class Loop:
         self.learner.publish()
         check = validation.check(self.learner, self.data, progress)
         progress.end_epoch(figures | check.figures)
-        validation.act_on(check, self.learner, progress, self.stepper.settling_share)
+        validation.act_on(check, self.learner, self.data, progress, self.stepper)
 
     def _go_back(self) -> None:
         """In place, so that whoever else holds these tensors has the good values too."""

@@ -29,6 +29,13 @@ class Best(NamedTuple):
     row_scores: RowScores
 
 
+class Milestone(NamedTuple):
+    """An earlier check, to measure progress from."""
+
+    epoch: int
+    row_scores: RowScores
+
+
 @dataclass
 class Progress(Timeline):
     fingerprint: list[float] = field(default_factory=list)  # of the data
@@ -41,6 +48,7 @@ class Progress(Timeline):
     next_check: int = 0  # in steps
     worse_checks: int = 0  # in a row
     best: Best | None = None
+    milestone: Milestone | None = None
 
     def add_open_ended_epoch(self, batch_size: int) -> None:
         """What partial_fit trains. It ends any fit that was under way."""
@@ -52,7 +60,8 @@ class Progress(Timeline):
         self.log_sums = []
         self.held_fraction = 0.0
         self.holding_out = False
-        self.best = None
+        self.automatic_l2 = 0.0
+        self.best = self.milestone = None
 
     def end_epoch(self, figures: dict[str, float]) -> None:
         """A figure that was not measured in it repeats its latest value."""

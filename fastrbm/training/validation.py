@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from fastrbm.data.training_set import TrainingSet
-from fastrbm.learners.learner import Learner, Run
-from fastrbm.training.progress import Best, Progress, RowScores
+from fastrbm.learners.learner import Learner, Run, Stepper
+from fastrbm.training.progress import Best, Milestone, Progress, RowScores
 
 # Scores cost a few steps each, so they are at least this far apart, unless a run has few epochs.
 CHECK_STEPS = 64
@@ -18,6 +18,10 @@ RETURN_FRACTION = 0.6
 SETTLING_STEPS = 1000
 # The score is blind to the modes' shares, so settled parameters are kept if they are within this share of the best.
 WORTH_OF_SETTLING = 0.02
+# The fraction of training at which a model is first scored closely, and how many usual scores' time that may take.
+FIRST_MILESTONE, MILESTONE_CARE = 0.1, 8
+# A model is learning its rows by heart if validation rows get less than this share of their gain.
+LEAST_CARRIED_OVER = 0.25
 
 
 class Check(NamedTuple):
@@ -33,23 +37,45 @@ def is_due(progress: Progress, epochs_done: int, steps_done: int) -> bool:
     return by_epoch or steps_done >= progress.next_check
 
 
+def _gains(latest: RowScores, earlier: RowScores) -> tuple[float, float, float]:
+    """On validation rows and on training rows, and the standard error of the difference."""
+    held, trained = latest.validation - earlier.validation, latest.training - earlier.training
+    noise = math.sqrt(sum(float(change.var(correction=0)) / len(change) for change in (held, trained)))
+    return float(held.mean()), float(trained.mean()), noise
+
+
 def _overfitted(latest: RowScores, best: Best) -> bool:
     """Whether validation has fallen since its best while training has risen, by more than the rows' noise explains."""
-    held = latest.validation - best.row_scores.validation
-    trained = latest.training - best.row_scores.training
-    loss = -float(held.mean())
-    gain = float(trained.mean())
-    noise = math.sqrt(sum(float(change.var(correction=0)) / len(change) for change in (held, trained)))
-    return gain > 0 and loss > 0.01 * abs(best.score) and loss + gain > 4 * noise
+    held, trained, noise = _gains(latest, best.row_scores)
+    return trained > 0 and -held > 0.01 * abs(best.score) and trained - held > 4 * noise
+
+
+def _row_scores(learner: Learner, data: TrainingSet, progress: Progress, care: int = 1) -> RowScores | None:
+    if (held_rows := data.validation_rows(progress)) is None:
+        return None
+    return RowScores(
+        validation=learner.row_scores(held_rows, data.rows, care),
+        training=learner.row_scores(data.scored_rows(progress), data.rows, care),
+    )
+
+
+def _look_for_memorising(learner: Learner, data: TrainingSet, progress: Progress, stepper: Stepper) -> None:
+    """Each time that training has doubled in length, asks whether hardly any of its gain carried over to new rows."""
+    earlier = progress.milestone
+    if progress.epoch < (2 * earlier.epoch if earlier else FIRST_MILESTONE * progress.epochs):
+        return
+    latest = _row_scores(learner, data, progress, MILESTONE_CARE)
+    assert latest is not None
+    progress.milestone = Milestone(progress.epoch, latest)
+    if earlier is not None:
+        held, trained, noise = data.ranks.gather(_gains(latest, earlier.row_scores))[0]
+        if trained > 0 and held < LEAST_CARRIED_OVER * trained and trained - held > 2 * noise:
+            stepper.resist_memorising((trained - held) * progress.epoch / (progress.epoch - earlier.epoch))
 
 
 def check(learner: Learner, data: TrainingSet, progress: Progress) -> Check:
-    figures, row_scores, overfitted = {}, None, False
-    if (held_rows := data.validation_rows(progress)) is not None:
-        row_scores = RowScores(
-            validation=learner.row_scores(held_rows, data.rows),
-            training=learner.row_scores(data.scored_rows(progress), data.rows),
-        )
+    figures, overfitted = {}, False
+    if (row_scores := _row_scores(learner, data, progress)) is not None:
         figures["validation_score"] = float(row_scores.validation.mean())
         figures["training_score"] = float(row_scores.training.mean())
         overfitted = progress.best is not None and _overfitted(row_scores, progress.best)
@@ -73,24 +99,27 @@ def _finish_quickly_from(best: Best, learner: Learner, progress: Progress, settl
     progress.may_stop_early = False
 
 
-def act_on(latest: Check, learner: Learner, progress: Progress, settling_share: float) -> None:
+def act_on(latest: Check, learner: Learner, data: TrainingSet, progress: Progress, stepper: Stepper) -> None:
     """Called after the epoch's figures are recorded."""
     if latest.row_scores is None:
         return
-    score = latest.figures["validation_score"]
+    score, settling_share = latest.figures["validation_score"], stepper.settling_share
     fraction = 1.0 if progress.finished else float(progress.fractions(progress.epoch, step=0, steps=1)[0])
     progress.worse_checks = progress.worse_checks + 1 if latest.overfitted else 0
     if progress.best is None or score >= progress.best.score:
         copies = [tensor.clone() for tensor in learner.model_tensors()]
         progress.best = Best(progress.epoch, fraction, score, copies, latest.row_scores)
 
+    if stepper.can_resist_memorising and not progress.finished:
+        _look_for_memorising(learner, data, progress, stepper)
+
     stop = progress.worse_checks >= PATIENCE and progress.epoch >= 1.25 * progress.best.epoch
     if stop and progress.may_stop_early and not progress.finished:
         _finish_quickly_from(progress.best, learner, progress, settling_share)
     if progress.held_rows_return and (stop or fraction >= RETURN_FRACTION):
         progress.holding_out = progress.held_rows_return = False
-        progress.best = None
+        progress.best = progress.milestone = None
     elif progress.finished:
         if score < progress.best.score - bool(settling_share) * WORTH_OF_SETTLING * abs(progress.best.score):
             learner.restore(progress.best.model_tensors)
-        progress.best = None
+        progress.best = progress.milestone = None

@@ -99,6 +99,8 @@ class WeightedUpdates:
     def _set_up(self, state: WeightedState, rule: UpdateRule, rows: int, all_reduce: AllReduce | None) -> _Setup:
         vectors = ("visible_bias", "hidden_bias", "visible_average", "hidden_average", "data_mean")
         row_count, chain_count, l1, l2 = scalars(state.weight, rows, len(state.chains), rule.l1, rule.l2)
+        priors = self.tools.job.rule  # the job's, so that a strength of 0 compiles nothing anew
+        assert isinstance(priors, UpdateRule)
         return _Setup(
             state=state._replace(**{name: padded(getattr(state, name)) for name in vectors}),
             operand=blank_operand(state.weight, operand_type(self.tools.job, torch.float16)),
@@ -107,8 +109,8 @@ class WeightedUpdates:
             all_reduce=all_reduce,
             rows=row_count,
             chains=chain_count,
-            l1=l1 if rule.l1 else None,
-            l2=l2 if rule.l2 else None,
+            l1=l1 if priors.l1 else None,
+            l2=l2 if priors.l2 else None,
         )
 
     def _sweep(self, h: Tensor, sweeps: int, chains: Tensor, setup: _Setup) -> tuple[Tensor, Tensor, Tensor]:
