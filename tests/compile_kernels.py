@@ -25,7 +25,7 @@ from torch.utils._pytree import tree_map_only  # noqa: E402
 from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.runtime import _allocation  # noqa: E402
 
-from fastrbm_kernels.job import PASSES, STEPS, SWEEPS, UPDATES, Card, Job  # noqa: E402
+from fastrbm_kernels.job import JUMPS, PASSES, STEPS, SWEEPS, UPDATES, Card, Job  # noqa: E402
 from fastrbm_kernels.routes.triton import TritonRoute  # noqa: E402
 from fastrbm_kernels.state import Rule, UpdateRule  # noqa: E402
 from fastrbm_kernels.trial.problems import Maker  # noqa: E402
@@ -68,6 +68,7 @@ OPERATIONS = {
     "tempered-clamped": _SWEEPS | {"tempered": True, "clamped": True, "visible_type": torch.float64},
     "weighted": _UPDATES,
     "weighted-ranks": _UPDATES | {"distributed": True},
+    "jumps": {"operation": JUMPS, "visible_type": torch.float32, "hidden_type": torch.bool},
 }
 INSTRUCTIONS = (
     "mma.sync",
@@ -91,7 +92,7 @@ def job_named(operation, size, card):
         weight_type=torch.float32,
         highest=highest,
         rows=0 if fields["operation"] == SWEEPS else rows,
-        chains=rows if fields["operation"] in (SWEEPS, UPDATES) else 0,
+        chains=rows if fields["operation"] in (SWEEPS, UPDATES, JUMPS) else 0,
         **fields,
     )
 

@@ -22,6 +22,7 @@ OTHER_OPERATIONS = (
 MATRIX = [
     *((card, [f"{name}:{size}" for size in EVERY_VARIANT]) for card in SHARED_MEMORY for name in MAIN_OPERATIONS),
     *((card, ["published:fp32", "weighted:fp32"]) for card in SHARED_MEMORY),
+    *((card, ["jumps:mnist", "jumps:odd"]) for card in SHARED_MEMORY),
     (80, [f"{name}:odd:large" for name in OTHER_OPERATIONS]),
     (90, [f"{name}:odd:large" for name in OTHER_OPERATIONS]),
     (90, [f"{name}:big:large-tma" for name in OTHER_OPERATIONS]),

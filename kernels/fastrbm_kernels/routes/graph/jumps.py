@@ -1,4 +1,4 @@
-"""The jumps of reference/jumps.py as one graph. They are too rare to repay kernels of their own."""
+"""The jumps of reference/jumps.py as one graph."""
 
 from functools import partial
 from typing import Any

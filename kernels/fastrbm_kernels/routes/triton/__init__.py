@@ -14,6 +14,7 @@ _OPERATIONS = {
     STEPS: ("adaptive", "AdaptiveSteps"),
     SWEEPS: ("gibbs", "GibbsSweeps"),
     UPDATES: ("weighted", "WeightedUpdates"),
+    JUMPS: ("jumps", "ModeJumps"),
 }
 # Row numbers, and offsets within a tile, are 32-bit.
 _MOST_UNITS, _MOST_ROWS = 2**23, 2**30
@@ -28,8 +29,8 @@ class TritonRoute(Route):
         return triton_missing()
 
     def refuses(self, job: Job) -> str | None:
-        if job.operation == JUMPS:
-            return "it has no kernel for jumps"
+        if job.operation == JUMPS and job.clamped:
+            return "its jumps take no known values"
         if job.weight_type != torch.float32:
             return "its parameters are float32"
         if max(job.visible, job.hidden) > _MOST_UNITS or max(job.rows, job.chains) > _MOST_ROWS:

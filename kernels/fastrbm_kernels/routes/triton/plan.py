@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from fastrbm_kernels.job import UPDATES, Card, Job
+from fastrbm_kernels.job import JUMPS, UPDATES, Card, Job
 from fastrbm_kernels.state import Rule
 
 # Per-program partial sums are added as one vector of this length.
@@ -82,7 +82,9 @@ def _tiles(job: Job, variant: str) -> Tiles:
 def variants_for(job: Job) -> tuple[str, ...]:
     """The likeliest to be fastest first. Small tiles spread few rows over the card, and large ones load less."""
     rows = max(job.rows, job.chains)
-    if rows <= 256:
+    if job.operation == JUMPS:  # too small a share of any work to repay a choice
+        names = ["small" if rows <= 256 else "medium"]
+    elif rows <= 256:
         names = ["small", "medium"]
     elif job.highest or rows <= 1024:
         names = ["medium", "small"]
@@ -95,7 +97,8 @@ def variants_for(job: Job) -> tuple[str, ...]:
 
 def _team_size(job: Job, tiles: Tiles, programs: int) -> int:
     """The smallest team that gives the busiest program the least work."""
-    blocks = math.ceil((job.chains or job.rows) / tiles.rows)
+    rows = job.rows / 4 if job.operation == JUMPS else job.chains or job.rows  # in a jump, only the scouts have teams
+    blocks = math.ceil(rows / tiles.rows)
 
     def longest_queue(members: int) -> int:
         tiles_up = math.ceil(job.hidden / tiles.units / members)

@@ -59,7 +59,7 @@ def stream_of(rng: tl.tensor, first_draw: tl.tensor, half_sweeps_done: tl.tensor
 
 
 @triton.jit
-def _uniforms(stream: Stream, row: int, col: int, ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tensor:
+def uniforms(stream: Stream, row: int, col: int, ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tensor:
     """A tile of reference.random.philox_uniforms."""
     zero = tl.zeros((ROWS // 2, COLS // 2), tl.int32)
     chain_pair = zero + ((stream.first_chain + row) // 2 + tl.arange(0, ROWS // 2))[:, None]
@@ -120,7 +120,7 @@ def half_sweep(
                 field += own_bias
                 logits = base + _temperatures(rung.now, rung, row, S.tile_rows)[:, None] * field
             probabilities = tl.sigmoid(logits)
-            drawn = tl.where(_uniforms(stream, row, col, S.tile_rows, S.tile_units) < probabilities, 1.0, 0.0)
+            drawn = tl.where(uniforms(stream, row, col, S.tile_rows, S.tile_units) < probabilities, 1.0, 0.0)
             if clamped is not None:
                 fixed = load_tile(Matrix(clamped, chains, UNITS), row, col, S.tile_rows, S.tile_units) != 0
                 drawn = tl.where(fixed, load_tile(states, row, col, S.tile_rows, S.tile_units).to(tl.float32), drawn)
