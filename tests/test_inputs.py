@@ -287,3 +287,26 @@ def test_validation_columns_must_match():
     frame = pd.DataFrame(BITS).add_prefix("c")
     with pytest.raises(ValueError, match="another order"):
         ReluRBM(3).fit(frame, validation=frame.iloc[:, ::-1])
+
+
+@given(
+    density=st.sampled_from([0, 0.002, 0.1, 0.5]),
+    dtype=st.sampled_from([bool, np.int32, np.float32, np.float64]),
+    kind=st.sampled_from([BernoulliRBM, ReluRBM]),
+)
+def test_the_features_of_sparse_rows_are_those_of_dense_ones(density, dtype, kind):
+    random = np.random.default_rng(0)
+    model = kind.from_parameters(random.normal(size=(40, 7)), np.zeros(40), random.normal(size=7))
+    dense = ((random.random((50, 40)) < density) * random.random((50, 40)) ** (np.dtype(dtype).kind == "f")).astype(
+        dtype
+    )
+    features, expected = model.transform(scipy.sparse.csc_array(dense)), model.transform(dense)
+    assert features.dtype == expected.dtype
+    np.testing.assert_allclose(features, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("value", [2.0, np.nan])
+def test_a_bad_cell_of_sparse_rows_is_named(value):
+    model = BernoulliRBM.from_parameters(np.ones((40, 7)), np.zeros(40), np.zeros(7))
+    with pytest.raises(ValueError, match="row 3, column 5"):
+        model.transform(scipy.sparse.csr_array(([value], ([3], [5])), shape=(9, 40)))

@@ -35,6 +35,7 @@ class Source:
     labels: np.ndarray | None = None
     vector: bool = False  # the user gave one column as a 1D array
     device: torch.device = CPU  # of what `read` gives
+    sparse: Any = None  # the rows as a CSR matrix, if they came as one
 
     def chunk_starts(self, device: torch.device, least_width: int = 1) -> range:
         return range(0, self.rows, max(CHUNK_VALUES[device.type] // max(self.width, least_width), 16))
@@ -51,7 +52,7 @@ class Source:
         def read(rows: slice | np.ndarray) -> Tensor:
             return function(self.read(rows).to(device, torch.float32))
 
-        return replace(self, width=width, dtype=torch.float32, read=read, tensor=None, device=device)
+        return replace(self, width=width, dtype=torch.float32, read=read, tensor=None, device=device, sparse=None)
 
     def gathered(self, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
         """All rows as one contiguous tensor on `device`."""
@@ -106,7 +107,7 @@ def _sparse_source(matrix: Any) -> Source:
     def read(rows: slice | np.ndarray) -> Tensor:
         return _from_numpy(matrix[rows].toarray())
 
-    return Source(matrix.shape[0], matrix.shape[1], read(slice(0, 1)).dtype, read)
+    return Source(matrix.shape[0], matrix.shape[1], read(slice(0, 1)).dtype, read, sparse=matrix)
 
 
 def _check_shape(shape: tuple[int, ...], name: str, images: bool) -> None:

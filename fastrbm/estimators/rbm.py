@@ -6,8 +6,8 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from fastrbm.data.sources import device_of, open_source
 from fastrbm.estimators.base import LayerEstimator
-from fastrbm.estimators.rows import transformer_output
-from fastrbm.inference.layer import Layer
+from fastrbm.estimators.rows import map_rows, transformer_output
+from fastrbm.inference.sparse import sparse_hidden_sums
 from fastrbm.runtime.arrays import like
 
 
@@ -25,7 +25,13 @@ class RbmEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, LayerEstim
             >>> fastrbm.ReluRBM(4, n_iter=2).fit(np.eye(8)).transform(np.eye(8)[:3]).shape
             (3, 4)
         """
-        return transformer_output(self, X, self._over_visible(Layer.up, X))
+        source = self._open_visible(X)
+        layer = self._learner.layer
+        if sums := sparse_hidden_sums(source, layer.parameters, self._settings_type.unit_interval):
+            values = map_rows(layer.hidden_units.mean, X, sums, device=sums.device, widest=1, unit_interval=False)
+        else:
+            values = self._map_rows(layer.up, X, source)
+        return transformer_output(self, X, values)
 
     def inverse_transform(self, X: Any) -> Any:
         """The visible units that these hidden activations stand for.

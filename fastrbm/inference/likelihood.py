@@ -20,6 +20,13 @@ def free_energy(
     return visible_units.energy(visible, parameters.visible_bias) - hidden_terms
 
 
+def _whole_sums(bits: Tensor, numbers: Tensor) -> Tensor:
+    """bits @ numbers, for numbers under 2 ** 16. A byte at a time, fp32 adds them exactly in all but huge layers."""
+    dtype = torch.float32 if len(numbers) <= 2**16 else torch.float64
+    high, low = (torch.stack([numbers >> 8, numbers & 255]).to(dtype) @ bits.view(torch.uint8).to(dtype).T).long()
+    return high * 256 + low
+
+
 def pseudo_likelihood(visible: Tensor, parameters: Parameters, most_units: int) -> Tensor:
     """Each row's sum of log P(one binary unit | the rest).
 
@@ -31,7 +38,7 @@ def pseudo_likelihood(visible: Tensor, parameters: Parameters, most_units: int) 
     width = len(weight)
     count = min(width, most_units)
     scatter = torch.arange(1, width + 1, device=weight.device).square() * 40503 % 65521
-    first = ((visible > 0.5) * scatter).sum(1, keepdim=True)
+    first = _whole_sums(visible > 0.5, scatter)[:, None]
     units = (first + torch.arange(count, device=weight.device) * width // count) % width
 
     # The log-odds of each row with one unit flipped, against the row as it is.

@@ -152,7 +152,7 @@ class PcdLearner(Learner):
     def figures(self, run: Run, training_score: float | None) -> dict[str, float]:
         rows = run.data.scored_rows(run.timeline)
         if training_score is None:
-            training_score = float(self.row_scores(rows, run.data.rows).mean())
+            training_score = float(self.row_scores(rows, training_rows=0).mean())  # roughly: nothing is decided by it
         return {"error": float(self.layer.squared_errors(rows[0]).mean()), "pseudo_likelihood": training_score}
 
     def is_worse_than_the_mean(self, run: Run) -> bool:
