@@ -26,6 +26,7 @@ class Place(NamedTuple):
         self, kind, visible=37, hidden=19, rows=20, highest=False, dtype=None, weight_type=torch.float32, **options
     ):
         """`kind` is "sweeps", "updates", "jumps", "passes" or "steps"."""
+        visible = options["units"].width if "units" in options else visible
         weight = torch.empty(visible, hidden, dtype=weight_type, device=self.device)
         if kind == "sweeps":
             dtype = dtype or torch.bool

@@ -8,6 +8,7 @@ from route_support import place_of
 from torch.utils._pytree import tree_map_only
 
 from fastrbm_kernels.calls import StepsCall
+from fastrbm_kernels.mixed import Mixed
 from fastrbm_kernels.routes import ROUTES
 from fastrbm_kernels.state import Parameters, Rule, Tempering, UpdateRule
 from fastrbm_kernels.trial import checks
@@ -16,6 +17,8 @@ from fastrbm_kernels.trial.problems import Maker
 if find_spec("triton"):
     from kernel_support import strict_launches  # noqa: F401
 
+POTTS = Mixed(groups=(21,) * 18)
+MIXED = Mixed(gaussian=9, binary=11, groups=(1, 3, 3, 40))
 MAIN_JOBS = {
     "step": {"kind": "steps"},
     "step of one row": {"kind": "steps", "rows": 1},
@@ -44,6 +47,21 @@ OTHER_JOBS = {
     "jump": {"kind": "jumps", "chains": 150},
     "fp32 jump from bool anchors": {"kind": "jumps", "highest": True, "dtype": torch.bool, "rows": 130},
     "jump with known values": {"kind": "jumps", "clamped": True, "chains": 150},
+    "Potts sweep": {"kind": "sweeps", "units": POTTS},
+    "tempered Potts sweep": {"kind": "sweeps", "units": POTTS, "tempered": True},
+    "mixed sweep": {"kind": "sweeps", "units": MIXED, "dtype": torch.float32},
+    "tempered mixed sweep": {"kind": "sweeps", "units": MIXED, "dtype": torch.float32, "tempered": True},
+    "clamped mixed sweep": {"kind": "sweeps", "units": MIXED, "dtype": torch.float32, "clamped": True},
+    "Potts update": {"kind": "updates", "units": POTTS, "dtype": torch.uint8, "rule": UpdateRule(2)},
+    "mixed update": {"kind": "updates", "units": MIXED, "rule": UpdateRule(2, l1=1, l2=1), "chains": 40},
+    "Gaussian update": {"kind": "updates", "units": Mixed(gaussian=70), "highest": True},
+    "update with missing cells": {"kind": "updates", "fills": True},
+    "Potts update with missing cells": {"kind": "updates", "units": POTTS, "fills": True, "dtype": torch.float16},
+    "mixed update with missing cells": {"kind": "updates", "units": MIXED, "fills": True},
+    "ranks' mixed update": {"kind": "updates", "units": MIXED, "fills": True, "distributed": True},
+    "Potts jump": {"kind": "jumps", "units": POTTS, "chains": 150},
+    "mixed jump": {"kind": "jumps", "units": MIXED, "chains": 150},
+    "mixed jump with known values": {"kind": "jumps", "units": MIXED, "clamped": True, "chains": 150},
     "ranks' update": {"kind": "updates", "distributed": True, "rule": UpdateRule(l1=1)},
 }
 SHAPES = {"one unit": (1, 1, 2), "wide": (5, 130, 3), "tall, with many rows": (131, 3, 70)}

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastrbm_kernels.state import Rule, UpdateRule
+from fastrbm_kernels.mixed import Mixed
+from fastrbm_kernels.state import FILLING_SWEEPS, Rule, UpdateRule
+from fastrbm_kernels.units import StochasticUnits
 
 PASSES, STEPS, SWEEPS, UPDATES = "adaptive_passes", "adaptive_steps", "gibbs_sweeps", "weighted_updates"
 JUMPS = "mode_jumps"
@@ -58,12 +60,14 @@ class Job(NamedTuple):
     tempered: bool = False
     clamped: bool = False
     distributed: bool = False
+    units: Mixed | None = None  # of the visible layer, unless they are all binary
+    fills: bool = False  # whether a NaN in the data is a missing cell
 
     @property
     def products(self) -> int:
         """Matrix products in one step, sweep or update."""
         if isinstance(self.rule, UpdateRule):
-            return 3 + 2 * self.rule.sweeps
+            return 3 + 2 * (self.rule.sweeps + FILLING_SWEEPS * self.fills)
         if self.operation == SWEEPS:
             return 2
         if self.operation == JUMPS:
@@ -79,7 +83,8 @@ class Job(NamedTuple):
     def description(self) -> str:
         """`str` with all else that sets this job apart."""
         types = [str(dtype).removeprefix("torch.") for dtype in (self.visible_type, self.hidden_type) if dtype]
-        traits = [name for name in ("highest", "tempered", "clamped", "distributed") if getattr(self, name)]
+        traits = [name for name in ("highest", "tempered", "clamped", "distributed", "fills") if getattr(self, name)]
+        traits += [f"{self.units.columns} mixed columns"] if self.units else []
         if isinstance(self.rule, Rule):
             traits += [self.rule.name] + ["linear"] * self.rule.linear_output
         elif self.rule is not None:
@@ -119,6 +124,10 @@ def _job(operation: str, weight: Tensor, highest: bool, visible_type: torch.dtyp
     return Job(operation, device, card_of(device), visible, hidden, weight.dtype, highest, visible_type, **rest)
 
 
+def _mixed(units: StochasticUnits | None) -> Mixed | None:
+    return units if isinstance(units, Mixed) and (units.gaussian or units.groups) else None
+
+
 def passes_job(weight: Tensor, data_type: torch.dtype, rows: int, rule: Rule, highest: bool) -> Job:
     return _job(PASSES, weight, highest, data_type, rows=size_class(rows), rule=_typical_rule(rule))
 
@@ -154,7 +163,9 @@ def sweeps_job(
     *,
     tempered: bool = False,
     clamped: bool = False,
+    units: StochasticUnits | None = None,
 ) -> Job:
+    """With mixed units, binary and categorical states must be 0 or 1."""
     return _job(
         SWEEPS,
         weight,
@@ -164,6 +175,7 @@ def sweeps_job(
         chains=size_class(chains),
         tempered=tempered,
         clamped=clamped,
+        units=_mixed(units),
     )
 
 
@@ -177,6 +189,8 @@ def updates_job(
     highest: bool,
     *,
     distributed: bool = False,
+    units: StochasticUnits | None = None,
+    fills: bool = False,
 ) -> Job:
     return _job(
         UPDATES,
@@ -188,11 +202,20 @@ def updates_job(
         chains=size_class(chains),
         rule=_typical_update_rule(rule),
         distributed=distributed,
+        units=_mixed(units),
+        fills=fills,
     )
 
 
 def jumps_job(
-    weight: Tensor, anchor_type: torch.dtype, anchors: int, chains: int, highest: bool, *, clamped: bool = False
+    weight: Tensor,
+    anchor_type: torch.dtype,
+    anchors: int,
+    chains: int,
+    highest: bool,
+    *,
+    clamped: bool = False,
+    units: StochasticUnits | None = None,
 ) -> Job:
     """The chains' states are bool, and `anchors` counts the scouts too."""
     return _job(
@@ -204,4 +227,5 @@ def jumps_job(
         rows=size_class(anchors),
         chains=size_class(chains),
         clamped=clamped,
+        units=_mixed(units),
     )

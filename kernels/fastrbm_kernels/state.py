@@ -29,6 +29,9 @@ LARGEST_OPERAND, OPERAND_GRID = 6e4, 2.0**-14
 # A scout is the visible state reached by so many sweeps from random hidden ones.
 SCOUT_SWEEPS = 3
 
+# An update fills a row's missing cells by so many sweeps. They start from their means, rounded to be exact in fp16.
+FILLING_SWEEPS, FILLING_GRID = 5, 2.0**-8
+
 # Replaces a tensor by its sum over all ranks, in place.
 AllReduce = Callable[[Tensor], None]
 

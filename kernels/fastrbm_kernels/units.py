@@ -1,9 +1,10 @@
 """The kinds of unit. A unit's `sums` are its weighted inputs plus its bias.
 
-The reference, the learners and inference take every formula from here. Only the GPU routes' epilogues repeat one.
+The reference, the learners and inference take every formula from here. Only the routes' epilogues repeat one.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,6 +16,9 @@ from torch.nn.functional import leaky_relu, softplus
 class Sampler(Protocol):
     def sample(self, probabilities: Tensor) -> Tensor:
         """States of 0 and 1. `probabilities` may be overwritten."""
+
+    def invert(self, quantiles: Callable[[Tensor], Tensor], chains: int, columns: int) -> Tensor:
+        """The states that `quantiles` makes of a uniform for each chain and column."""
 
 
 class Units(ABC):
@@ -32,13 +36,35 @@ class Units(ABC):
 class StochasticUnits(Units):
     """Units with a distribution: P(state | sums) = exp(-energy(state, sums) - log_normaliser(sums))."""
 
+    @property
+    def state_type(self) -> torch.dtype:
+        """The narrowest that holds their states."""
+        return torch.bool
+
+    @property
+    def squares(self) -> slice:
+        """The units that have no weights, since they hold a Gaussian column's precision."""
+        return slice(0, 0)
+
+    def expand(self, columns: Tensor) -> Tensor:
+        """The units' states, for rows with one number for each column. A missing column is NaN in all of its units."""
+        return columns
+
+    def contract(self, means: Tensor) -> Tensor:
+        """The columns that these states, or the likeliest with these means, stand for."""
+        return means
+
+    def centred(self, weight: Tensor) -> Tensor:
+        """The weights in the form that training keeps."""
+        return weight
+
+    def energy(self, states: Tensor, bias: Tensor) -> Tensor:
+        """For each row, under a vector of sums that is the same for all."""
+        return -(states @ bias)
+
     @abstractmethod
     def draw(self, sums: Tensor, sampler: Sampler) -> Tensor:
         """States. `sums` may be overwritten."""
-
-    @abstractmethod
-    def energy(self, states: Tensor, bias: Tensor) -> Tensor:
-        """For each row, under a vector of sums that is the same for all."""
 
     @abstractmethod
     def log_normaliser(self, sums: Tensor) -> Tensor:
@@ -47,6 +73,18 @@ class StochasticUnits(Units):
     @abstractmethod
     def bias_for(self, mean: Tensor, rows: Tensor | float) -> Tensor:
         """The bias of independent units that had this mean over so many rows."""
+
+    @abstractmethod
+    def base_with(self, means: Tensor) -> Tensor:
+        """The bias of independent units with about these means, none of which is certain."""
+
+    @abstractmethod
+    def variance(self, means: Tensor) -> Tensor:
+        """Of independent units with these means."""
+
+    @abstractmethod
+    def encode(self, rows: Tensor) -> Tensor:
+        """States for rows of means, with no random draw."""
 
 
 @dataclass(frozen=True)
@@ -85,9 +123,6 @@ class Bernoulli(StochasticUnits):
     def draw(self, sums: Tensor, sampler: Sampler) -> Tensor:
         return sampler.sample(self.mean(sums))
 
-    def energy(self, states: Tensor, bias: Tensor) -> Tensor:
-        return -(states @ bias)
-
     def log_normaliser(self, sums: Tensor) -> Tensor:
         return softplus(sums, threshold=40)  # past which it equals the sum in float64 too
 
@@ -95,8 +130,14 @@ class Bernoulli(StochasticUnits):
         """Half a row of each state keeps it finite."""
         return ((mean.clamp(0, 1) * rows + 0.5) / (rows + 1)).logit()
 
+    def base_with(self, means: Tensor) -> Tensor:
+        return means.logit(eps=0.01)
+
+    def variance(self, means: Tensor) -> Tensor:
+        return means * (1 - means)
+
     def encode(self, rows: Tensor) -> Tensor:
-        """States for rows of probabilities, drawn by a fixed and evenly spread sequence."""
+        """They are drawn by a fixed and evenly spread sequence."""
         down = torch.arange(rows.shape[0], device=rows.device) * 0.618034 % 1
         across = torch.arange(rows.shape[1], device=rows.device) * 0.754878 % 1
         return (down[:, None] + across).frac_().lt_(rows)

@@ -7,12 +7,12 @@ from torch import Tensor
 
 
 def batches(data: Tensor, order: Tensor, steps: int, dtype: torch.dtype) -> Iterator[Tensor]:
-    """The rows that near-equal slices of `order` name. An index outside the data gives a row of NaN."""
+    """The rows that near-equal slices of `order` name. An index outside the data gives a row of infinities."""
     inside = order.clamp(0, max(len(data) - 1, 0))
     all_inside = torch.equal(inside, order)
     for read, named in zip(inside.tensor_split(steps), order.tensor_split(steps), strict=True):
         batch = data.index_select(0, read).to(dtype)
-        yield batch if all_inside else batch.masked_fill((read != named)[:, None], torch.nan)
+        yield batch if all_inside else batch.masked_fill((read != named)[:, None], torch.inf)
 
 
 def check_order(order: Tensor, data: Tensor) -> None:

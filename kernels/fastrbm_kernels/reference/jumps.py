@@ -11,14 +11,14 @@ from torch import Tensor
 
 from fastrbm_kernels.reference.random import PhiloxStream
 from fastrbm_kernels.state import SCOUT_SWEEPS, Given, Parameters
-from fastrbm_kernels.units import BERNOULLI
+from fastrbm_kernels.units import BERNOULLI, StochasticUnits
 
 
-def _scouts(count: int, parameters: Parameters, stream: PhiloxStream) -> Tensor:
+def _scouts(count: int, parameters: Parameters, units: StochasticUnits, stream: PhiloxStream) -> Tensor:
     """They start from random hidden states, and so fall into modes that the model has and the data lack."""
     sums = parameters.weight.new_zeros(count, len(parameters.hidden_bias))
     for _ in range(SCOUT_SWEEPS):
-        visible = BERNOULLI.draw(parameters.visible_sums(BERNOULLI.draw(sums, stream)), stream)
+        visible = units.draw(parameters.visible_sums(BERNOULLI.draw(sums, stream)), stream)
         sums = parameters.hidden_sums(visible)
     stream.close()
     return sums
@@ -33,12 +33,13 @@ def mode_jumps(
     given: Given | None = None,
     first_chain: int = 0,
     *,
+    units: StochasticUnits = BERNOULLI,
     stream_type: Callable[[Tensor, int], PhiloxStream] = PhiloxStream,
 ) -> Tensor:
     """Offers each chain one jump, in place. Returns which took it. `given` cannot be used with scouts."""
     sums = parameters.hidden_sums(anchors.to(parameters.weight.dtype))
     if scouts:  # every rank makes the same ones
-        sums = torch.cat([sums, _scouts(scouts, parameters, stream_type(rng, 0))])
+        sums = torch.cat([sums, _scouts(scouts, parameters, units, stream_type(rng, 0))])
     stream = stream_type(rng, first_chain)
     choice, test = stream.uniforms(len(hidden), 2).unbind(1)
     chosen = choice * len(sums) if given is None else (given.log_chances.exp().cumsum(1) < choice[:, None]).sum(1)
@@ -48,7 +49,7 @@ def mode_jumps(
     states = torch.stack([proposed, hidden.to(sums.dtype)])
     from_anchors = states @ sums.T - BERNOULLI.log_normaliser(sums).sum(1)
     visible_sums = states @ parameters.weight.T + parameters.visible_bias
-    visible_terms = BERNOULLI.log_normaliser(visible_sums)
+    visible_terms = units.log_normaliser(visible_sums)
     if given is not None:
         from_anchors += given.log_chances
         visible_terms = torch.where(given.known, given.values * visible_sums, visible_terms)

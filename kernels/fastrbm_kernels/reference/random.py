@@ -63,5 +63,8 @@ class PhiloxStream:
     def sample(self, probabilities: Tensor) -> Tensor:
         return (self.uniforms(*probabilities.shape) < probabilities).to(probabilities.dtype)
 
+    def invert(self, quantiles: Callable[[Tensor], Tensor], chains: int, columns: int) -> Tensor:
+        return quantiles(self.uniforms(chains, columns))
+
     def close(self) -> None:
         self.rng[1] = self.draw

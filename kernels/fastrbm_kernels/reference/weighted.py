@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softshrink
 
+from fastrbm_kernels.mixed import LEAST_PRECISION, MOST_PRECISION
 from fastrbm_kernels.reference.batches import batches
 from fastrbm_kernels.reference.random import PhiloxStream, StreamType
 from fastrbm_kernels.reference.ranks import join
-from fastrbm_kernels.state import AllReduce, Parameters, UpdateRule, WeightedState
-from fastrbm_kernels.units import BERNOULLI
+from fastrbm_kernels.state import FILLING_GRID, FILLING_SWEEPS, AllReduce, Parameters, UpdateRule, WeightedState
+from fastrbm_kernels.units import BERNOULLI, Sampler, StochasticUnits
 
 # The (visible, hidden) values of a batch or of the chains.
 Layers = tuple[Tensor, Tensor]
@@ -22,6 +23,7 @@ def apply_statistics(
     rate: float,
     beta: float,
     all_reduce: AllReduce | None = None,
+    units: StochasticUnits = BERNOULLI,
 ) -> bool:
     """One update. False, with nothing changed, if the batch is not finite."""
     positive = [data[0].T @ data[1], data[0].sum(0), data[1].sum(0)]
@@ -44,14 +46,30 @@ def apply_statistics(
     change = weight_gradient.mul_(rate)
     if rule.l1:
         change = softshrink(change.add_(s.weight), rate * rule.l1).sub_(s.weight)
+    change[units.squares] = 0
 
     s.weight.add_(change)
     s.visible_bias.add_(visible_gradient, alpha=rate)
+    s.visible_bias[units.squares].clamp_(LEAST_PRECISION, MOST_PRECISION)
     s.hidden_bias.add_(hidden_gradient, alpha=rate)
     if rule.centered:  # by the change actually made: the one before the prior has the wrong fixed point
         s.visible_bias.sub_(change @ hidden_mean)
         s.hidden_bias.sub_(s.data_mean @ change)
     return True
+
+
+def filling_start(data_mean: Tensor) -> Tensor:
+    return (data_mean / FILLING_GRID).round_().mul_(FILLING_GRID)
+
+
+def _filled(x: Tensor, start: Tensor, parameters: Parameters, units: StochasticUnits, stream: Sampler) -> Tensor:
+    """A missing cell is one more latent variable, which is drawn with the rest of its row held."""
+    missing = x.isnan()
+    x = torch.where(missing, start, x)
+    for _ in range(FILLING_SWEEPS):
+        h = BERNOULLI.draw(parameters.hidden_sums(x), stream)
+        x = torch.where(missing, units.draw(parameters.visible_sums(h), stream), x)
+    return x
 
 
 def weighted_updates(
@@ -64,9 +82,14 @@ def weighted_updates(
     first_chain: int = 0,
     all_reduce: AllReduce | None = None,
     *,
+    units: StochasticUnits = BERNOULLI,
+    fills: bool = False,
     stream_type: StreamType = PhiloxStream,
 ) -> Tensor:
-    """Makes one update for each entry of `rates`, on near-equal slices of `order`. Returns which were applied."""
+    """Makes one update for each entry of `rates`, on near-equal slices of `order`. Returns which were applied.
+
+    `data` has one number for each column. If it `fills`, NaN is a missing cell, and else it spoils its batch.
+    """
     weight, parameters = state.weight, Parameters._make(state[:3])
     stream = stream_type(state.rng, first_chain)
     h = state.chains.to(weight.dtype)
@@ -74,13 +97,16 @@ def weighted_updates(
     for x, rate, beta in zip(
         batches(data, order, len(rates), weight.dtype), rates.tolist(), betas.tolist(), strict=True
     ):
-        mu = BERNOULLI.mean(parameters.hidden_sums(x))
         for _ in range(rule.sweeps):
-            v = BERNOULLI.draw(parameters.visible_sums(h), stream)
+            v = units.draw(parameters.visible_sums(h), stream)
             probabilities = BERNOULLI.mean(parameters.hidden_sums(v))
             h = stream.sample(probabilities.clone())
+        x = units.expand(x)
+        if fills:
+            x = _filled(x, filling_start(state.data_mean), parameters, units, stream)
+        mu = BERNOULLI.mean(parameters.hidden_sums(x))
         chains = (v, h if rule.sampled_hidden else probabilities)
-        applied.append(apply_statistics((x, mu), chains, state, rule, rate, beta, all_reduce))
+        applied.append(apply_statistics((x, mu), chains, state, rule, rate, beta, all_reduce, units))
     state.chains.copy_(h)
     stream.close()
     return torch.tensor(applied, device=weight.device)

@@ -18,7 +18,7 @@ class ReferenceRoute(Route):
         return None
 
     def prepare(self, job: Job, variant: str) -> Operation:
-        operation = full_precision()(getattr(reference, job.operation))
+        operation = full_precision()(reference.for_job(job))
         if job.card is not None or job.device.type != "cpu" or job.operation not in (STEPS, UPDATES):
             return operation
 

@@ -1,6 +1,6 @@
 """Whether an operation does what the reference does. Trials and the conformance tests both ask this."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,12 +13,15 @@ from fastrbm_kernels.job import Job
 from fastrbm_kernels.precision import full_precision
 from fastrbm_kernels.reference.random import PhiloxStream
 from fastrbm_kernels.route import Operation
+from fastrbm_kernels.state import FILLING_SWEEPS
 from fastrbm_kernels.trial.problems import Maker, capped
 
 # Errors are measured against the change that a call makes, since the state itself would hide any.
 FP32_TOLERANCE, FP16_TOLERANCE, BF16_TOLERANCE = 2e-4, 4e-3, 1.5e-2
 # A probability this close to its uniform may fall on either side.
 NEAR_TIE = 1e-6
+# Gaussian states this close are the same draw.
+GAUSSIAN_TOLERANCE = 2e-3
 # The reference is slow, so it gets no more rows or chains than hold this many values.
 CHECKED_VALUES = 2**22
 # Consumer cards are slow in float64. Past this many multiply-adds a step, the reference works in float32.
@@ -62,6 +65,11 @@ def run_fenced(operation: Operation, call: Any) -> tuple[Any, Any]:
     return arguments, result
 
 
+def _without_gaps(call: Any) -> Any:
+    """A missing cell would not equal itself."""
+    return call._replace(data=call.data.nan_to_num(-1)) if isinstance(call, UpdatesCall) else call
+
+
 def _expect_close(name: str, got: Tensor, wanted: Tensor, tolerance: float, start: Tensor | None = None) -> None:
     if got.shape != wanted.shape:
         raise Mismatch(f"{name} has the shape {tuple(got.shape)}, not {tuple(wanted.shape)}")
@@ -92,7 +100,7 @@ def _expect_state(got: Call, wanted: Call, start: Call, tolerance: float) -> Non
 
 def _check_adaptive(operation: Operation, job: Job, call: PassesCall | StepsCall, exact_type: torch.dtype) -> None:
     start, wanted = copied(call, exact_type), copied(call, exact_type)
-    expected = getattr(reference, job.operation)(*wanted)
+    expected = reference.for_job(job)(*wanted)
     got, result = run_fenced(operation, call)
     # The published rule's slopes jump where rounding changes a sum's sign.
     tolerance = _tolerance(job, BF16_TOLERANCE * (2 if call.rule.name == "published" else 1))
@@ -120,6 +128,13 @@ class _TieWatcher:
         self.ties.append((states != self.above.sample(probabilities + NEAR_TIE)).any(1))
         return states
 
+    def invert(self, quantiles: Callable[[Tensor], Tensor], chains: int, columns: int) -> Tensor:
+        uniforms = self.below.uniforms(chains, columns).double()
+        self.above.draw += 1
+        lower, upper = (quantiles((uniforms + shift).clamp(2**-24, 1 - 2**-24)) for shift in (-NEAR_TIE, NEAR_TIE))
+        self.ties.append(((upper - lower).abs() > GAUSSIAN_TOLERANCE / 4).any(1))
+        return quantiles(uniforms)
+
     def close(self) -> None:
         self.below.close()
 
@@ -129,11 +144,18 @@ def _check_chains(operation: Operation, maker: Maker, call: SweepsCall | Updates
     job, starts = maker.job, call.visible if isinstance(call, SweepsCall) else call.state.chains
     for attempts_left in reversed(range(8)):
         watcher, wanted = _TieWatcher(), copied(call, exact_type)
-        expected = getattr(reference, job.operation)(*wanted, stream_type=watcher)
-        tied = torch.stack(watcher.ties).any(0)
-        if not (attempts_left and tied.any()):
+        expected = reference.for_job(job)(*wanted, stream_type=watcher)
+        of_chains = len(watcher.ties) - 2 * FILLING_SWEEPS * job.fills
+        tied, tied_rows = torch.stack(watcher.ties[:of_chains]).any(0), watcher.ties[of_chains:]
+        if not (attempts_left and any(ties.any() for ties in watcher.ties)):
             break
-        starts.copy_(torch.where(tied[:, None], maker.states(len(starts), starts.shape[1], starts.dtype), starts))
+        if isinstance(call, SweepsCall):
+            starts.copy_(torch.where(tied[:, None], maker.visible_states(len(starts), starts.dtype), starts))
+            continue
+        starts.copy_(torch.where(tied[:, None], maker.states(len(starts), job.hidden, starts.dtype), starts))
+        if tied_rows:
+            rows = call.order[torch.stack(tied_rows).any(0)]
+            call.data[rows] = maker.data(len(rows))
     got, result = run_fenced(operation, call)
     layers = (
         [("visible", got.visible, wanted.visible), ("hidden", got.hidden, wanted.hidden)]
@@ -141,21 +163,22 @@ def _check_chains(operation: Operation, maker: Maker, call: SweepsCall | Updates
         else [("chains", got.state.chains, wanted.state.chains)]
     )
     for name, states, wanted_states in layers:
-        if forked := int(((states != wanted_states).any(1) & ~tied).sum()):
+        same = (states.double() - wanted_states.double()).abs() <= GAUSSIAN_TOLERANCE * (job.units is not None)
+        if forked := int((~same.all(1) & ~tied).sum()):
             raise Mismatch(f"{name} differs from the reference's in {forked} of {len(states)} chains")
         states.copy_(wanted_states)  # what still differs comes from a near-tie
-    _expect_state(got, wanted, copied(call, exact_type), _tolerance(job, FP16_TOLERANCE))
+    _expect_state(*map(_without_gaps, (got, wanted, copied(call, exact_type))), _tolerance(job, FP16_TOLERANCE))
     if job.tempered:
         result = torch.where(tied, expected, result)
     _expect_close("the result", result, expected, FP32_TOLERANCE)
 
 
-def _check_jumps(operation: Operation, call: JumpsCall, exact_type: torch.dtype) -> None:
+def _check_jumps(operation: Operation, job: Job, call: JumpsCall, exact_type: torch.dtype) -> None:
     """A chain's jump hangs on several comparisons, so one chain in a hundred may have met a near-tie."""
     for _ in range(2):  # from random states, nearly any jump is accepted
-        reference.mode_jumps(*call)
+        reference.for_job(job)(*call)
     wanted = copied(call, exact_type)
-    expected = reference.mode_jumps(*wanted)
+    expected = reference.for_job(job)(*wanted)
     got, accepted = run_fenced(operation, call)
     chains = len(expected)
     forked = int(((got.hidden != wanted.hidden).any(1) | (accepted != expected)).sum())
@@ -178,7 +201,7 @@ def check_values(operation: Operation, job: Job, rows: int, chains: int, seed: i
         if isinstance(call, (PassesCall, StepsCall)):
             _check_adaptive(operation, job, call, exact_type)
         elif isinstance(call, JumpsCall):
-            _check_jumps(operation, call, exact_type)
+            _check_jumps(operation, job, call, exact_type)
         else:
             _check_chains(operation, maker, call, exact_type)
 
@@ -198,6 +221,7 @@ def check_repeats(operation: Operation, job: Job, rows: int, chains: int, steps:
         result = again
     else:
         again = torch.cat([operation(*step) for step in single_steps(parts)])
+    whole, parts = _without_gaps(whole), _without_gaps(parts)
     for (name, first), (_, second) in zip(
         [*named_tensors(whole), *named_tensors(result)], [*named_tensors(parts), *named_tensors(again)], strict=True
     ):

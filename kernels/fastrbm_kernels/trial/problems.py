@@ -48,6 +48,32 @@ class Maker:
         whole = self._placed(self.random.integers(levels + 1, size=(rows, units), dtype=np.uint8), dtype)
         return whole / levels if dtype.is_floating_point else whole
 
+    def _columns(self, rows: int, dtype: torch.dtype) -> Tensor:
+        """Rows of data, which for mixed units have a number for each column."""
+        units = self.job.units
+        if units is None:
+            return self.states(rows, self.job.visible, dtype)
+        codes = self.random.integers((2,) * units.binary + units.groups, size=(rows, len(units.sizes)))
+        return torch.cat([self._normal((rows, units.gaussian), 1), self._placed(codes)], 1).to(dtype)
+
+    def data(self, rows: int) -> Tensor:
+        data = self._columns(rows, self.job.visible_type)
+        return data.masked_fill(self._uniform(tuple(data.shape)) < 0.2, torch.nan) if self.job.fills else data
+
+    def visible_states(self, rows: int, dtype: torch.dtype) -> Tensor:
+        units = self.job.units
+        return units.expand(self._columns(rows, torch.float32)).to(dtype) if units else self._columns(rows, dtype)
+
+    def _some_columns(self, rows: int) -> Tensor:
+        units = self.job.units
+        chosen = self._uniform((rows, units.columns if units else self.job.visible)) < 0.3
+        return units.over_units(chosen) if units else chosen
+
+    def _with_precisions(self, bias: Tensor) -> Tensor:
+        if self.job.units:
+            bias[self.job.units.squares].abs_().add_(1)
+        return bias
+
     def _measurements(self, rows: int, units: int, dtype: torch.dtype) -> Tensor:
         return (
             self._normal((rows, units), 1, 0.5).to(dtype)
@@ -74,7 +100,10 @@ class Maker:
         """Exact in fp16, and so coarse that fp32 adds them exactly in any order. Only a near-tie can change a draw."""
         deviations = (3 / sum(self.shapes[0]) ** 0.5, 1, 1)
         drawn = (self._normal(shape, deviation) for shape, deviation in zip(self.shapes, deviations, strict=True))
-        return Parameters(*((values.clamp(-3, 3) * 512).round() / 512 for values in drawn))
+        weight, visible_bias, hidden_bias = ((values.clamp(-3, 3) * 512).round() / 512 for values in drawn)
+        if self.job.units:
+            weight[self.job.units.squares].zero_()
+        return Parameters(weight, self._with_precisions(visible_bias), hidden_bias)
 
     def _rng(self) -> Tensor:
         return self._placed(np.array([SEED, DRAW]), torch.int64)
@@ -83,12 +112,12 @@ class Maker:
         job, given = self.job, None
         scouts = 0 if job.clamped else rows // 3
         if job.clamped:
-            known = self._uniform((chains, job.visible)) < 0.3
-            values = self.states(chains, job.visible, job.weight_type)
+            known = self._some_columns(chains)
+            values = self.visible_states(chains, job.weight_type)
             given = Given(values, known, log_chances=self._normal((chains, rows), 1).log_softmax(1))
         return JumpsCall(
             hidden=self.states(chains, job.hidden, job.hidden_type),
-            anchors=self.states(rows - scouts, job.visible, job.visible_type),
+            anchors=self.visible_states(rows - scouts, job.visible_type),
             parameters=self._bernoulli_parameters(),
             rng=self._rng(),
             scouts=scouts,
@@ -101,15 +130,16 @@ class Maker:
         job = self.job
         all_reduce = two_equal_ranks if job.distributed else None
         if job.operation == SWEEPS:
-            tempering = Tempering(self._uniform((steps + 1, chains)), self._normal((job.visible + job.hidden,), 1))
+            ladder, base_bias = self._uniform((steps + 1, chains)), self._normal((job.visible + job.hidden,), 1)
+            tempering = Tempering(ladder, self._with_precisions(base_bias))
             return SweepsCall(
-                visible=self.states(chains, job.visible, job.visible_type),
+                visible=self.visible_states(chains, job.visible_type),
                 hidden=self.states(chains, job.hidden, job.hidden_type),
                 parameters=self._bernoulli_parameters(),
                 rng=self._rng(),
                 sweeps=steps,
                 tempering=tempering if job.tempered else None,
-                clamped=self._uniform((chains, job.visible)) < 0.3 if job.clamped else None,
+                clamped=self._some_columns(chains) if job.clamped else None,
                 first_chain=FIRST_CHAIN,
             )
         if job.operation == JUMPS:
@@ -119,7 +149,7 @@ class Maker:
             data_mean = self._normal((job.visible,), 0.05, 0.5)
             hidden = self.states(chains, job.hidden, job.hidden_type)
             return UpdatesCall(
-                data=self.states(rows + 2, job.visible, job.visible_type),
+                data=self.data(rows + 2),
                 order=self._order(rows, steps, ragged),
                 rates=self._schedule(0.02, 0.01, steps),
                 betas=self._schedule(0.7, 1, steps),

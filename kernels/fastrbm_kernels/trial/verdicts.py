@@ -7,6 +7,7 @@ from functools import lru_cache
 from fastrbm_kernels.cache import cache_folder
 from fastrbm_kernels.errors import RouteWarning
 from fastrbm_kernels.job import Job
+from fastrbm_kernels.mixed import Mixed
 from fastrbm_kernels.route import Candidate, Operation
 from fastrbm_kernels.routes import ROUTES
 from fastrbm_kernels.trial.entrant import Outcome, RouteEntrant, Status, attempt
@@ -40,7 +41,9 @@ def _warn(job: Job, outcomes: dict[str, Outcome]) -> None:
 
 def _sample_of(job: Job) -> Job:
     """A fallback runs the same code at every size, so one small check serves them all."""
-    return job._replace(visible=203, hidden=101, rows=job.rows if job.rows <= 1 else 64, chains=64 * bool(job.chains))
+    units = job.units and Mixed(gaussian=3 * bool(job.units.gaussian), binary=5, groups=(3, 3, 21))
+    rows, chains = job.rows if job.rows <= 1 else 64, 64 * bool(job.chains)
+    return job._replace(visible=units.width if units else 203, hidden=101, rows=rows, chains=chains, units=units)
 
 
 @lru_cache(maxsize=256)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastrbm_kernels.job import Job
+from fastrbm_kernels.routes.cpu.columns import Columns, draw_columns, new_columns
 from fastrbm_kernels.routes.cpu.compiler import boolean, helper, int64
 from fastrbm_kernels.routes.cpu.draws import fill_uniforms
 from fastrbm_kernels.routes.cpu.instructions import LANES
@@ -15,6 +16,7 @@ from fastrbm_kernels.routes.cpu.sums import (
     Space,
     every_word,
     multiply_bits,
+    multiply_dense,
     multiply_values,
     new_bits,
     new_space,
@@ -27,6 +29,7 @@ from fastrbm_kernels.routes.cpu.vectors import (
     load,
     load_within,
     multiply_add,
+    store,
     store_within,
     total,
     where,
@@ -52,6 +55,8 @@ class Group(NamedTuple):
     hidden: Layer
     space: Space
     noise: np.ndarray
+    # None for binary units. Numba leaves their code out of a function that gets this None as an argument of its own.
+    columns: Columns | None
 
 
 class Logits(NamedTuple):
@@ -82,7 +87,8 @@ def new_group(job: Job, chains: int) -> Group:
         Layer(units, new_bits(chains, units), new_bits(chains, units), zeros(chains, padded(units)))
         for units in (job.visible, job.hidden)
     )
-    return Group(visible, hidden, new_space(chains, max(job.visible, job.hidden)), zeros(LANES, LANES))
+    columns = job.units and new_columns(job.units, chains)
+    return Group(visible, hidden, new_space(chains, max(job.visible, job.hidden)), zeros(LANES, LANES), columns)
 
 
 @helper
@@ -150,6 +156,30 @@ def draw(layer: Layer, logits: Logits, first_bias: int, count: int, stream: Draw
                 odds_against = exp(multiply_add(field, -logits.scales[chain], negated_base))
                 uniform = load(noise, (lane, 0))
                 layer.states[block, word, lane] = (multiply_add(uniform, odds_against, uniform) < 1.0) & real
+
+
+@helper
+def draw_visible(group: Group, columns: Columns | None, logits: Logits, first: int, count: int, stream: Draw) -> None:
+    if columns is None:
+        draw(group.visible, logits, first, count, stream, group.noise)
+    else:
+        draw_columns(columns, group.visible, logits, count, stream, group.noise)
+
+
+@helper
+def send_up(group: Group, columns: Columns | None, up: np.ndarray, count: int, afresh: bool) -> None:
+    if columns is None:
+        send(group.visible, up, group.hidden.sums, group.space, count, afresh)
+    else:
+        send(group.visible, up, group.hidden.sums, group.space, count, afresh or columns.gaussian > 0)
+        multiply_dense(group.hidden.sums, columns.values[:count, : columns.gaussian], up, int64(0), boolean(True))
+
+
+@helper
+def copy_rows(source: np.ndarray, row: int, target: np.ndarray, place: int, count: int) -> None:
+    for offset in range(count):
+        for column in range(0, source.shape[1], LANES):
+            store(target, (place + offset, column), load(source, (row + offset, column)))
 
 
 @helper

@@ -14,14 +14,18 @@ from fastrbm_kernels.routes.cpu.chains import (
     Draw,
     Group,
     Logits,
+    copy_rows,
     draw,
+    draw_visible,
     group_size,
     new_group,
     pack,
     send,
+    send_up,
     sum_where_on,
     unpack,
 )
+from fastrbm_kernels.routes.cpu.columns import Columns
 from fastrbm_kernels.routes.cpu.compiler import Kernel, helper, int64
 from fastrbm_kernels.routes.cpu.instructions import LANES
 from fastrbm_kernels.routes.cpu.memory import as_array, as_bytes, padded_copy, reused
@@ -38,6 +42,7 @@ class _Sweeps(NamedTuple):
     sweeps: int
     visible: np.ndarray
     hidden: np.ndarray
+    values: np.ndarray  # the Gaussian states
     clamped: np.ndarray  # with no rows if nothing is
     weight: np.ndarray
     tables: Weights
@@ -67,8 +72,23 @@ def _keep_clamped(states: np.ndarray, earlier: np.ndarray, clamped: np.ndarray) 
 
 
 @helper
-def _sweep_group(work: _Sweeps, scratch: _Scratch, first: int, count: int) -> None:
-    visible, hidden, space, noise = scratch.group
+def _finish_gaussian(work: _Sweeps, group: Group, columns: Columns, first: int, count: int, sweep: int) -> None:
+    """Puts back the clamped states, or adds their share to the log-weights."""
+    for chain in range(count if len(work.clamped) or len(work.ladder) else 0):
+        beyond_base = 0.0
+        for unit in range(2 * columns.gaussian):
+            if len(work.clamped) and work.clamped[first + chain, unit]:
+                columns.values[chain, unit] = work.values[first + chain, unit]
+            beyond_base += columns.values[chain, unit] * (group.visible.sums[chain, unit] + work.visible_bias[0, unit])
+        if len(work.ladder):
+            change = np.float64(work.ladder[sweep + 1, first + chain]) - work.ladder[sweep, first + chain]
+            work.log_weights[first + chain] += change * beyond_base
+
+
+@helper
+def _sweep_group(work: _Sweeps, scratch: _Scratch, columns: Columns | None, first: int, count: int) -> None:
+    group = scratch.group
+    visible, hidden, space, noise, _ = group
     seed, first_draw, first_chain = work.stream
     tempered, is_exact = len(work.ladder) > 0, work.tables.up.itemsize == 2
     hidden_logits = Logits(work.hidden_inputs, scratch.scales, work.hidden_base)
@@ -76,16 +96,20 @@ def _sweep_group(work: _Sweeps, scratch: _Scratch, first: int, count: int) -> No
     pack(work.visible, first, count, visible.states)
     if len(work.clamped):
         pack(work.clamped, first, count, scratch.clamped)
+    if columns is not None:
+        copy_rows(work.values, first, columns.values, int64(0), count)
 
     for sweep in range(work.sweeps):
         afresh = sweep % _SWEEPS_BY_CHANGES == 0 or not is_exact
         for chain in range(count):
             scratch.scales[chain] = work.ladder[sweep, first + chain] if tempered else np.float32(1)
         number = first_draw + 2 * sweep
-        send(visible, work.tables.up, hidden.sums, space, count, afresh)
+        send_up(group, columns, work.tables.up, count, afresh)
         draw(hidden, hidden_logits, first, count, Draw(seed, number, first_chain + first), noise)
         send(hidden, work.tables.down, visible.sums, space, count, afresh)
-        draw(visible, visible_logits, first, count, Draw(seed, number + 1, first_chain + first), noise)
+        draw_visible(group, columns, visible_logits, first, count, Draw(seed, number + 1, first_chain + first))
+        if columns is not None:
+            _finish_gaussian(work, group, columns, first, count, sweep)
         if len(work.clamped):
             _keep_clamped(visible.states, visible.summed, scratch.clamped)
         for chain in range(count * tempered):
@@ -98,6 +122,8 @@ def _sweep_group(work: _Sweeps, scratch: _Scratch, first: int, count: int) -> No
     for chain in range(count):
         unpack(visible.states, chain, work.visible, first + chain)
         unpack(hidden.states, chain, work.hidden, first + chain)
+    if columns is not None:
+        copy_rows(columns.values, int64(0), work.values, first, count)
 
 
 @Kernel
@@ -107,7 +133,7 @@ def _sweeps(seat: Seat, work: _Sweeps, scratch: _Scratch) -> None:
         stage(work.weight, work.tables, task_of(seat))
     while take_task(seat, -(-chains // size)):
         task = task_of(seat)
-        _sweep_group(work, scratch, task * size, min(size, chains - task * size))
+        _sweep_group(work, scratch, scratch.group.columns, task * size, min(size, chains - task * size))
 
 
 def _space(job: Job, size: int, threads: int) -> tuple[Weights, list[_Scratch]]:
@@ -116,8 +142,10 @@ def _space(job: Job, size: int, threads: int) -> tuple[Weights, list[_Scratch]]:
     ]
 
 
-def _sweep_bits(job: Job, call: SweepsCall, fractions: Tensor | None = None) -> Tensor:
-    """For bool states, to which `fractions` are added on the way up."""
+def _sweep_bits(
+    job: Job, call: SweepsCall, fractions: Tensor | None = None, values: np.ndarray | None = None
+) -> Tensor:
+    """For bool states, to which `fractions` are added on the way up. `values` are the padded Gaussian states."""
     chains, tempering = len(call.visible), call.tempering
     of_a_sweep = 2 * chains * job.visible * job.hidden
     threads = team.threads_for(of_a_sweep)
@@ -134,6 +162,7 @@ def _sweep_bits(job: Job, call: SweepsCall, fractions: Tensor | None = None) -> 
         sweeps=int(call.sweeps),
         visible=as_bytes(call.visible),
         hidden=as_bytes(call.hidden),
+        values=np.zeros((chains, 0), np.float32) if values is None else values,
         clamped=np.zeros((0, 0), np.uint8) if call.clamped is None else as_bytes(call.clamped),
         weight=weight,
         tables=tables,
@@ -169,9 +198,20 @@ def _sweep_values(job: Job, call: SweepsCall) -> Tensor:
     return log_weights
 
 
+def _sweep_mixed(job: Job, call: SweepsCall, gaussian_units: int) -> Tensor:
+    bits = call._replace(visible=call.visible == 1, hidden=torch.empty_like(call.hidden, dtype=torch.bool))
+    bits.visible[:, :gaussian_units] = False
+    values = padded_copy(as_array(call.visible[:, :gaussian_units].float()))
+    log_weights = _sweep_bits(job, bits, values=values)
+    drawn = torch.cat([torch.from_numpy(values[:, :gaussian_units]), bits.visible[:, gaussian_units:]], 1)
+    call.visible.copy_(drawn if call.clamped is None else torch.where(call.clamped, call.visible, drawn))
+    call.hidden.copy_(bits.hidden)
+    return log_weights
+
+
 def gibbs_sweeps(job: Job, *arguments: Any) -> Tensor:
     call = SweepsCall(*arguments)
     if call.visible.dtype == call.hidden.dtype == torch.bool:
         return _sweep_bits(job, call)
     with torch.no_grad():
-        return _sweep_values(job, call)
+        return _sweep_mixed(job, call, job.units.squares.stop) if job.units else _sweep_values(job, call)

@@ -7,6 +7,7 @@ from llvmlite import ir
 from numba import types
 
 from fastrbm_kernels.job import Job
+from fastrbm_kernels.mixed import LEAST_PRECISION, MOST_PRECISION
 from fastrbm_kernels.routes.cpu.chains import BINARY, ONE, SPOILED
 from fastrbm_kernels.routes.cpu.compiler import boolean, helper, int64
 from fastrbm_kernels.routes.cpu.instructions import I16, I64, LANES, Argument, Value, Writer, primitive
@@ -18,6 +19,7 @@ from fastrbm_kernels.routes.cpu.sums import (
     Space,
     count_differences,
     multiply_bits,
+    multiply_dense,
     multiply_values,
     new_bits,
     new_space,
@@ -47,6 +49,7 @@ class Model(NamedTuple):
     visible_average: np.ndarray
     hidden_average: np.ndarray
     data_mean: np.ndarray
+    squares: Span  # the units that have no weights
 
 
 class Update(NamedTuple):
@@ -148,8 +151,25 @@ def _mix_with_average(gradient: np.ndarray, average: np.ndarray, update: Update)
 
 
 @helper
+def _add_gaussian_chains(
+    scratch: StripScratch, found: Statistics, states: np.ndarray | None, chains: int, units: Span, factor: float
+) -> None:
+    """These units' bits are 0, so their rows of the gradient are too, until now."""
+    if states is None:
+        return
+    if units.start < units.stop:
+        values = states[:chains, units.start : units.stop].T
+        multiply_dense(scratch.gradient, values, found.hidden, int64(0), boolean(False))
+        for number in range(len(values)):
+            for chain in range(chains):
+                scratch.of_chains[number] += values[number, chain]
+            for column in range(0, scratch.gradient.shape[1], LANES):
+                store(scratch.gradient, (number, column), load(scratch.gradient, (number, column)) * factor)
+
+
+@helper
 def _find_gradient(
-    scratch: StripScratch, found: Statistics, average: np.ndarray, update: Update, first: int, count: int, binary: bool
+    scratch: StripScratch, found: Statistics, model: Model, update: Update, first: int, count: int, binary: bool
 ) -> None:
     """The batch's statistic less the chains', times the batch's rows."""
     space, columns, gradient = scratch.space, scratch.columns, scratch.gradient
@@ -157,8 +177,10 @@ def _find_gradient(
     _count_ones(columns, words, count, scratch.of_chains)
     factor = np.float32(-update.rows / update.chains)
     multiply_bits(gradient, count, columns, columns, found.hidden, words, factor, int64(AFRESH), space)
+    gaussian = Span(first, min(first + count, model.squares.stop))
+    _add_gaussian_chains(scratch, found, found.gaussian, update.chains, gaussian, factor)
     if update.keeps_average:
-        _mix_with_average(gradient, average[first : first + count], update)
+        _mix_with_average(gradient, model.weight_average[first : first + count], update)
 
     words = _take_columns(columns, found.visible, first, count, update.batch_start, update.rows)
     if binary:
@@ -181,7 +203,7 @@ def move_strip(
     """Updates some rows of W, and their visible biases."""
     first, weight, rate, beta, rule = strip * STRIP, model.weight, update.rate, update.beta, update.rule
     count, centring = min(STRIP, len(weight) - first), summary.centring[strip]
-    _find_gradient(scratch, found, model.weight_average, update, first, count, summary.worst_kind[0] == BINARY)
+    _find_gradient(scratch, found, model, update, first, count, summary.worst_kind[0] == BINARY)
     for column in range(0, len(centring), LANES):
         store(centring, column, 0.0)
 
@@ -191,6 +213,10 @@ def move_strip(
         average = model.visible_average[unit] * (1 - beta) + scratch.of_chains[number] * (beta / update.chains)
         model.visible_average[unit] = average
         unit_move = np.float32(rate * (scratch.of_batch[number] / update.rows - average))
+        if model.squares.start <= unit < model.squares.stop:
+            precision = model.visible_bias[0, unit] + unit_move
+            model.visible_bias[0, unit] = min(max(precision, LEAST_PRECISION), MOST_PRECISION)
+            continue
         mean, across = model.data_mean[unit] * centred, full(0.0)
         for column in range(0, len(centring), LANES):
             weights, hidden_mean = load_within(weight, (unit, column)), load(summary.hidden_mean, column)

@@ -15,15 +15,19 @@ from fastrbm_kernels.routes.cpu.chains import (
     Draw,
     Group,
     Logits,
+    copy_rows,
     draw,
+    draw_visible,
     group_size,
     new_group,
     pack,
     plain_logits,
     send,
+    send_up,
     send_values,
     unpack,
 )
+from fastrbm_kernels.routes.cpu.columns import Columns, log_normalisers
 from fastrbm_kernels.routes.cpu.compiler import Kernel, helper, int64
 from fastrbm_kernels.routes.cpu.draws import fill_uniforms
 from fastrbm_kernels.routes.cpu.instructions import LANES
@@ -83,16 +87,10 @@ class _Jumps(NamedTuple):
 
 
 @helper
-def _copy_row(source: np.ndarray, row: int, target: np.ndarray, place: int) -> None:
-    for column in range(0, source.shape[1], LANES):
-        store(target, (place, column), load(source, (row, column)))
-
-
-@helper
 def _record(proposal: _Proposal, group: Group, bias: np.ndarray, first: int, count: int) -> None:
     hidden = group.hidden
+    copy_rows(hidden.sums, int64(0), proposal.sums, first, count)
     for row in range(count):
-        _copy_row(hidden.sums, row, proposal.sums, first + row)
         running = full(0.0)
         for column in range(0, hidden.units, LANES):
             terms = softplus(load(hidden.sums, (row, column)) + load(bias, (0, column)))
@@ -102,7 +100,7 @@ def _record(proposal: _Proposal, group: Group, bias: np.ndarray, first: int, cou
 
 @helper
 def _send_scouts(group: Group, tables: Weights, logits: tuple[Logits, Logits], stream: Draw, count: int) -> None:
-    visible, hidden, space, noise = group
+    visible, hidden, space, noise, columns = group
     seed, first_draw, first = stream
     for row in range(count):  # sums that cancel the bias, for coin flips
         for column in range(0, hidden.units, LANES):
@@ -110,14 +108,14 @@ def _send_scouts(group: Group, tables: Weights, logits: tuple[Logits, Logits], s
     for sweep in range(SCOUT_SWEEPS):
         draw(hidden, logits[1], first, count, Draw(seed, first_draw + 2 * sweep, first), noise)
         send(hidden, tables.down, visible.sums, space, count, sweep == 0)
-        draw(visible, logits[0], first, count, Draw(seed, first_draw + 2 * sweep + 1, first), noise)
-        send(visible, tables.up, hidden.sums, space, count, sweep == 0)
+        draw_visible(group, columns, logits[0], first, count, Draw(seed, first_draw + 2 * sweep + 1, first))
+        send_up(group, columns, tables.up, count, sweep == 0)
 
 
 @helper
-def _weigh(work: _Jumps, scratch: _Scratch, first: int, count: int, is_proposal: bool) -> None:
+def _weigh(work: _Jumps, scratch: _Scratch, columns: Columns | None, first: int, count: int, is_proposal: bool) -> None:
     """Adds the log of the model over the proposal to the log-odds, or takes that of the present states from them."""
-    visible, hidden, space, _ = scratch.group
+    visible, hidden, space, _, _ = scratch.group
     from_anchors, anchors, is_given = scratch.from_anchors, work.anchor_count + work.scouts, len(work.known) > 0
     start = BY_CHANGES if is_proposal else AFRESH
     words = every_word(hidden.states)
@@ -125,9 +123,14 @@ def _weigh(work: _Jumps, scratch: _Scratch, first: int, count: int, is_proposal:
     send(hidden, work.tables.down, visible.sums, space, count, not is_proposal)
     for chain in range(count):
         of_model = full(0.0)
+        if columns is not None:
+            if chain % LANES == 0:
+                known = work.known[first : first + count]
+                log_normalisers(columns, visible.sums, work.visible_logits, chain // LANES, known)
+            of_model = where(1, columns.tile[0, chain % LANES], 0.0)
         for column in range(0, visible.units, LANES):
             sums = load(visible.sums, (chain, column)) + load(work.visible_logits.bias, (0, column))
-            parts = softplus(sums)
+            parts = softplus(sums) if columns is None else full(0.0)
             if is_given:
                 place = (first + chain, column)
                 parts = where(load_within(work.known, place) != 0.0, load_within(work.values, place) * sums, parts)
@@ -164,7 +167,7 @@ def _chosen_anchor(log_chances: np.ndarray, chain: int, anchors: int, uniform: f
 
 @helper
 def _jump(work: _Jumps, scratch: _Scratch, first: int, count: int) -> None:
-    _, hidden, _, noise = scratch.group
+    _, hidden, _, noise, columns = scratch.group
     seed, number, first_chain = work.stream
     number += 2 * SCOUT_SWEEPS * (work.scouts > 0)
     for chain in range(count):
@@ -172,14 +175,14 @@ def _jump(work: _Jumps, scratch: _Scratch, first: int, count: int) -> None:
         if lane == 0:
             fill_uniforms(noise, seed, number, (first_chain + first + chain) // LANES, 0)
         anchor = _chosen_anchor(work.log_chances, first + chain, work.anchor_count + work.scouts, noise[lane, 0])
-        _copy_row(work.proposal.sums, anchor, hidden.sums, chain)
+        copy_rows(work.proposal.sums, anchor, hidden.sums, chain, int64(1))
         scratch.log_odds[chain] = -math.log(noise[lane, 1])
 
     pack(work.hidden, first, count, hidden.states)
     for is_proposal in (False, True):
         if is_proposal:
             draw(hidden, work.hidden_logits, first, count, Draw(seed, number + 1, first_chain + first), noise)
-        _weigh(work, scratch, first, count, is_proposal)
+        _weigh(work, scratch, columns, first, count, is_proposal)
     for chain in range(count):
         work.accepted[first + chain] = scratch.log_odds[chain] > 0
         if work.accepted[first + chain]:

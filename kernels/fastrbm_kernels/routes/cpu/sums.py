@@ -104,6 +104,14 @@ def multiply_bits(
 
 
 @helper
+def multiply_dense(sums: np.ndarray, values: np.ndarray, table: np.ndarray, first_row: int, adds: bool) -> None:
+    for panel in range(len(table)):
+        column = panel * table.shape[2]
+        out = sums[: len(values), column : column + table.shape[2]]
+        multiply(out, values, table[panel, first_row:], adds, boolean(False))
+
+
+@helper
 def multiply_values(
     sums: np.ndarray, values: np.ndarray, bits: np.ndarray, table: np.ndarray, words: Span, adds: bool, terms: Terms
 ) -> None:
@@ -116,10 +124,7 @@ def multiply_values(
         terms.ends[number + 1] = end
 
     if end > _DENSE_SHARE * values.size:
-        for panel in range(len(table)):
-            column = panel * table.shape[2]
-            out = sums[:count, column : column + table.shape[2]]
-            multiply(out, values, table[panel, first_row:], adds, boolean(False))
+        multiply_dense(sums, values, table, first_row, adds)
         return
     for number in range(count):
         for term in range(terms.ends[number], terms.ends[number + 1]):

@@ -10,7 +10,7 @@ from fastrbm_kernels.calls import UpdatesCall, single_steps
 from fastrbm_kernels.job import Job
 from fastrbm_kernels.precision import full_precision
 from fastrbm_kernels.reference.batches import check_order
-from fastrbm_kernels.reference.weighted import apply_statistics
+from fastrbm_kernels.reference.weighted import apply_statistics, filling_start
 from fastrbm_kernels.routes.cpu import team
 from fastrbm_kernels.routes.cpu.chains import SPOILED, Draw, Group, Logits, group_size, new_group, plain_logits
 from fastrbm_kernels.routes.cpu.compiler import Kernel, int64
@@ -28,11 +28,19 @@ from fastrbm_kernels.routes.cpu.gradient import (
 from fastrbm_kernels.routes.cpu.instructions import FP16, LANES
 from fastrbm_kernels.routes.cpu.memory import as_array, as_bytes, padded, reused
 from fastrbm_kernels.routes.cpu.rows import Rows, batch_of, checked_order, rows_of
-from fastrbm_kernels.routes.cpu.statistics import Statistics, advance_chains, new_statistics, read_batch
-from fastrbm_kernels.routes.cpu.tables import STRIP, Weights, new_weights, stage
+from fastrbm_kernels.routes.cpu.statistics import (
+    Statistics,
+    advance_chains,
+    fill_batch,
+    new_statistics,
+    read_batch,
+    record_batch,
+)
+from fastrbm_kernels.routes.cpu.tables import STRIP, Span, Weights, new_weights, stage
 from fastrbm_kernels.routes.cpu.team import Seat, take_task, task_of
 from fastrbm_kernels.routes.reference import ReferenceRoute
-from fastrbm_kernels.state import UpdateRule
+from fastrbm_kernels.state import FILLING_SWEEPS, UpdateRule
+from fastrbm_kernels.units import BERNOULLI
 
 
 class _Shared(NamedTuple):
@@ -56,6 +64,8 @@ class _Updates(NamedTuple):
     chains: np.ndarray
     rule: UpdateRule
     stream: Draw
+    draws: int  # of an update
+    filling_start: np.ndarray | None  # if cells may be missing
     applies: bool  # or leaves one update's statistics for the ranks to join
     applied: np.ndarray
     shared: _Shared
@@ -72,7 +82,7 @@ def _updates(seat: Seat, work: _Updates, scratch: _Scratch) -> None:
 
     for step in range(steps):
         start, rows = batch_of(step, steps, len(work.order))
-        stream = Draw(work.stream.seed, work.stream.number + 2 * rule.sweeps * step, work.stream.first_chain)
+        stream = Draw(work.stream.seed, work.stream.number + work.draws * step, work.stream.first_chain)
         while take_task(seat, chain_groups - (-rows // size)):
             task = task_of(seat)
             if task < chain_groups:
@@ -81,8 +91,12 @@ def _updates(seat: Seat, work: _Updates, scratch: _Scratch) -> None:
                 advance_chains(found, group, work.chains, first, count, tables, work.logits, stream, rule)
             else:
                 first = (task - chain_groups) * size
-                indices = work.order[start + first : start + min(first + size, rows)]
-                read_batch(found, group, work.data, indices, first, batch_start, tables.up, model.hidden_bias)
+                count = min(size, rows - first)
+                batch = found.batch[first : first + count]
+                read_batch(batch, group.columns, work.data, work.order[start + first : start + first + count])
+                filling = Draw(stream.seed, stream.number + 2 * rule.sweeps, stream.first_chain + first)
+                fill_batch(batch, work.filling_start, group, group.columns, tables, work.logits, filling)
+                record_batch(found, group, first, count, batch_start, tables.up, model.hidden_bias)
         if not work.applies:
             return
 
@@ -117,18 +131,21 @@ def _run(job: Job, call: UpdatesCall) -> _Updates:
     shared, scratches = reused(_space, job, padded(chains), padded(rows), team.threads_for(of_an_update))
     weight, visible_bias, hidden_bias, *averages_and_mean = map(as_array, state[:7])
     logits = (plain_logits(visible_bias), plain_logits(hidden_bias))
+    squares = (job.units or BERNOULLI).squares
     work = _Updates(
         data=rows_of(call.data),
         order=order,
         rates=as_array(call.rates),
         betas=as_array(call.betas),
-        model=Model(weight, logits[0].bias, logits[1].bias, *averages_and_mean),
+        model=Model(weight, logits[0].bias, logits[1].bias, *averages_and_mean, Span(squares.start, squares.stop)),
         logits=logits,
         chains=as_bytes(state.chains),
         rule=UpdateRule(
             int(rule.sweeps), float(rule.l1), float(rule.l2), bool(rule.centered), bool(rule.sampled_hidden)
         ),
         stream=Draw(int(counters[0]), int(counters[1]), int(call.first_chain)),
+        draws=2 * (int(rule.sweeps) + FILLING_SWEEPS * job.fills),
+        filling_start=as_array(filling_start(state.data_mean)) if job.fills else None,
         applies=call.all_reduce is None,
         applied=np.zeros(steps, bool),
         shared=shared,
@@ -138,7 +155,7 @@ def _run(job: Job, call: UpdatesCall) -> _Updates:
     finally:  # Ctrl-C is heard only once the kernel has changed W
         visible_bias[:] = work.model.visible_bias[0, : job.visible]
         hidden_bias[:] = work.model.hidden_bias[0, : job.hidden]
-        counters[1:] += 2 * rule.sweeps * steps
+        counters[1:] += work.draws * steps
     return work
 
 
@@ -149,16 +166,20 @@ def _update_with_ranks(job: Job, call: UpdatesCall) -> bool:
     table = found.hidden.view(np.float16) if found.hidden.dtype == FP16 else found.hidden
     hidden = torch.from_numpy(np.concatenate(table, axis=1, dtype=np.float32)[:, : job.hidden])
     words = found.visible.transpose(0, 2, 1).reshape(-1, found.visible.shape[1])[:chains].copy()
-    visible = np.unpackbits(words.view(np.uint8), axis=1, count=job.visible, bitorder="little")
+    visible = np.unpackbits(words.view(np.uint8), axis=1, count=job.visible, bitorder="little").astype(np.float32)
+    units = job.units or BERNOULLI
+    if found.gaussian is not None:
+        visible[:, : units.squares.stop] = found.gaussian[:chains, : units.squares.stop]
     with full_precision():
         return apply_statistics(
             data=(torch.from_numpy(found.batch[:rows, : job.visible]), hidden[padded(chains) :][:rows]),
-            chains=(torch.from_numpy(visible).float(), hidden[:chains]),
+            chains=(torch.from_numpy(visible), hidden[:chains]),
             s=call.state,
             rule=call.rule,
             rate=float(call.rates),
             beta=float(call.betas),
             all_reduce=call.all_reduce,
+            units=units,
         )
 
 

@@ -66,6 +66,8 @@ def _missing_kernel(job: Job) -> str | None:
     """Why no kernel does this kind of work, whatever the card."""
     if torch.float64 in (job.weight_type, job.visible_type, job.hidden_type):
         return "it takes no float64"
+    if job.units or job.fills:
+        return "its visible units are binary, and none may be missing"
     if job.distributed:
         return "a launch cannot stop to sum over the ranks"
     if job.operation in (PASSES, JUMPS):

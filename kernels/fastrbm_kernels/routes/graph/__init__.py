@@ -44,7 +44,7 @@ class GraphRoute(Route):
 
     def variants(self, job: Job) -> tuple[str, ...]:
         has_much_to_fuse = job.operation in (STEPS, UPDATES) or job.tempered
-        can_compile = not job.distributed and triton_missing() is None
+        can_compile = not (job.distributed or job.units) and triton_missing() is None
         return ("compiled", *self.fallbacks) if has_much_to_fuse and can_compile else self.fallbacks
 
     def start_seconds(self, variant: str) -> float:

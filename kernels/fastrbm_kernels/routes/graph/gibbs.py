@@ -5,22 +5,25 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fastrbm_kernels.routes.graph.noise import draw, every_other_draw
+from fastrbm_kernels.mixed import Mixed
+from fastrbm_kernels.routes.graph.noise import draw, draw_visible, every_other_draw, threshold_bias
 from fastrbm_kernels.routes.graph.operands import blank_operand, operand_type, padded, product, stage, write_back
 from fastrbm_kernels.routes.graph.replay import graph_lengths
 from fastrbm_kernels.routes.graph.tools import Tools
 from fastrbm_kernels.state import Parameters, Tempering
 
 
-def _tempered_sweep(by_chain: list[Tensor], model: Parameters) -> tuple[Tensor, Tensor, Tensor]:
+def _tempered_sweep(
+    by_chain: list[Tensor], model: Parameters, base: Tensor, units: Mixed | None
+) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the new visible and hidden states, and what the log-weights gain.
 
-    The model's biases are less the base's, which the thresholds hold.
+    The model's biases are less the base's. The thresholds are made with those, and `base` is the visible one.
     """
     v, hidden_thresholds, visible_thresholds, now, change, *clamped = by_chain
     h = draw(product(v, model.weight).add_(model.hidden_bias).mul_(now[:, None]), hidden_thresholds, v.dtype)
     field = product(h, model.weight.T).add_(model.visible_bias)
-    drawn = draw(field * now[:, None], visible_thresholds, v.dtype)
+    drawn = draw_visible(units, field * now[:, None], visible_thresholds, base, v.dtype)
     v = torch.where(clamped[0], v, drawn) if clamped else drawn
     return v, h, change * (field.mul_(v).sum(1) + (h * model.hidden_bias).sum(1))
 
@@ -30,12 +33,13 @@ class GibbsSweeps:
 
     def __init__(self, tools: Tools) -> None:
         self.tools = tools
+        self.units = tools.job.units
         self.tempered_sweep = tools.fused(_tempered_sweep) if tools.job.tempered else _tempered_sweep
 
     def _thresholds(self, rng: Tensor, sweeps: int, chains: Tensor, hidden_bias: Tensor, visible_bias: Tensor) -> zip:
         return zip(
             every_other_draw(self.tools.thresholds, rng, 0, sweeps, chains, hidden_bias),
-            every_other_draw(self.tools.thresholds, rng, 1, sweeps, chains, visible_bias),
+            every_other_draw(self.tools.thresholds, rng, 1, sweeps, chains, threshold_bias(self.units, visible_bias)),
             strict=True,
         )
 
@@ -52,7 +56,7 @@ class GibbsSweeps:
     ) -> tuple[Tensor, ...]:
         for hidden_thresholds, visible_thresholds in self._thresholds(rng, sweeps, chains, hidden_bias, visible_bias):
             h = draw(product(v, operand), hidden_thresholds, v.dtype)
-            drawn = draw(product(h, operand.T), visible_thresholds, v.dtype)
+            drawn = draw_visible(self.units, product(h, operand.T), visible_thresholds, visible_bias, v.dtype)
             v = torch.where(clamped[0], v, drawn) if clamped else drawn
         return v, h
 
@@ -74,7 +78,7 @@ class GibbsSweeps:
         thresholds = self._thresholds(rng, len(ladder) - 1, chains, hidden_base, visible_base)
         for sweep, (hidden_thresholds, visible_thresholds) in enumerate(thresholds):
             by_chain = [v, hidden_thresholds, visible_thresholds, ladder[sweep], changes[sweep], *clamped]
-            v, h, gain = self.tempered_sweep(by_chain, model)
+            v, h, gain = self.tempered_sweep(by_chain, model, visible_base, self.units)
             gains.append(gain)
         return v, h, torch.stack(gains).sum(0, dtype=torch.float64)
 

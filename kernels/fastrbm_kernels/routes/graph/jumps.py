@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastrbm_kernels import reference
 from fastrbm_kernels.calls import JumpsCall
-from fastrbm_kernels.reference import mode_jumps
 from fastrbm_kernels.reference.random import PhiloxStream
 from fastrbm_kernels.routes.graph.noise import Thresholds
 from fastrbm_kernels.routes.graph.operands import padded_width
@@ -42,7 +42,8 @@ class ModeJumps:
         own = call._replace(
             hidden=hidden.clone(), anchors=anchors, rng=rng.clone(), given=Given._make(given) if given else None
         )
-        return own.hidden, own.rng, mode_jumps(*own, stream_type=partial(_DeviceStream, self.tools.thresholds))
+        stream_type = partial(_DeviceStream, self.tools.thresholds)
+        return own.hidden, own.rng, reference.for_job(self.tools.job)(*own, stream_type=stream_type)
 
     def __call__(self, *arguments: Any) -> Tensor:
         call = JumpsCall(*arguments)

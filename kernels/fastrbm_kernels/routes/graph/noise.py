@@ -6,7 +6,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from fastrbm_kernels.mixed import Mixed
 from fastrbm_kernels.reference.random import philox_uniforms
+from fastrbm_kernels.routes.graph.operands import padded, padded_width
 
 # Thresholds for several sweeps are made in one launch, up to this many.
 _VALUES_AT_ONCE = 2**21
@@ -72,3 +74,16 @@ def every_other_draw(
 
 def draw(sums: Tensor, thresholds: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.gt(sums, thresholds, out=torch.empty_like(sums, dtype=dtype))
+
+
+def threshold_bias(units: Mixed | None, bias: Tensor) -> Tensor:
+    """What a visible layer's thresholds are made with. Mixed units have one for each column, which holds no bias."""
+    return bias if units is None else bias.new_zeros(padded_width(units.columns))
+
+
+def draw_visible(units: Mixed | None, sums: Tensor, thresholds: Tensor, bias: Tensor, dtype: torch.dtype) -> Tensor:
+    """`thresholds` are made with the `threshold_bias` of this bias."""
+    if units is None:
+        return draw(sums, thresholds, dtype)
+    uniforms = thresholds[:, : units.columns].sigmoid().clamp_(2**-24, 1 - 2**-24)
+    return padded(units.quantiles((sums + bias)[:, : units.width], uniforms).to(dtype))

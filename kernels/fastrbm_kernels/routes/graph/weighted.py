@@ -5,9 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastrbm_kernels.mixed import LEAST_PRECISION, MOST_PRECISION, Mixed
 from fastrbm_kernels.reference.ranks import add_up
+from fastrbm_kernels.reference.weighted import filling_start
 from fastrbm_kernels.routes.graph.batches import stretches
-from fastrbm_kernels.routes.graph.noise import draw, every_other_draw
+from fastrbm_kernels.routes.graph.noise import draw, draw_visible, every_other_draw, threshold_bias
 from fastrbm_kernels.routes.graph.operands import (
     blank_operand,
     operand_type,
@@ -18,7 +20,7 @@ from fastrbm_kernels.routes.graph.operands import (
     write_back,
 )
 from fastrbm_kernels.routes.graph.tools import Tools
-from fastrbm_kernels.state import AllReduce, UpdateRule, WeightedState
+from fastrbm_kernels.state import FILLING_SWEEPS, AllReduce, UpdateRule, WeightedState
 
 
 class _Setup(NamedTuple):
@@ -26,6 +28,7 @@ class _Setup(NamedTuple):
 
     state: WeightedState
     operand: Tensor
+    units: Mixed | None
     centered: bool
     sampled_hidden: bool
     all_reduce: AllReduce | None
@@ -82,8 +85,11 @@ def _update(by_row: list[Tensor], poison: Tensor, rate: Tensor, beta: Tensor, se
         moved = change.add_(s.weight)
         change = moved.sub_(moved.clamp(-rate * setup.l1, rate * setup.l1)).sub_(s.weight)
 
-    s.weight.add_(change)
     s.visible_bias.addcmul_(visible_gradient, rate)
+    if setup.units and setup.units.gaussian:
+        change[setup.units.squares].zero_()
+        s.visible_bias[setup.units.squares].clamp_(LEAST_PRECISION, MOST_PRECISION)
+    s.weight.add_(change)
     s.hidden_bias.addcmul_(hidden_gradient, rate)
     if setup.centered:
         s.visible_bias[:visible].addmv_(change, hidden_mean[:hidden], alpha=-1)
@@ -104,6 +110,7 @@ class WeightedUpdates:
         return _Setup(
             state=state._replace(**{name: padded(getattr(state, name)) for name in vectors}),
             operand=blank_operand(state.weight, operand_type(self.tools.job, torch.float16)),
+            units=self.tools.job.units,
             centered=rule.centered,
             sampled_hidden=rule.sampled_hidden,
             all_reduce=all_reduce,
@@ -116,14 +123,31 @@ class WeightedUpdates:
     def _sweep(self, h: Tensor, sweeps: int, chains: Tensor, setup: _Setup) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the last sweep's visible states, hidden sums and hidden states."""
         s, operand = setup.state, stage(setup.state.weight, setup.operand)
-        going_down = every_other_draw(self.tools.thresholds, s.rng, 0, sweeps, chains, s.visible_bias)
+        going_down = every_other_draw(
+            self.tools.thresholds, s.rng, 0, sweeps, chains, threshold_bias(setup.units, s.visible_bias)
+        )
         going_up = every_other_draw(self.tools.thresholds, s.rng, 1, sweeps, chains, s.hidden_bias)
         for visible_thresholds, hidden_thresholds in zip(going_down, going_up, strict=True):
-            v = draw(product(h, operand.T), visible_thresholds, h.dtype)
+            v = draw_visible(setup.units, product(h, operand.T), visible_thresholds, s.visible_bias, h.dtype)
             sums = product(v, operand)
             h = draw(sums, hidden_thresholds, h.dtype)
         s.rng[1:].add_(2 * sweeps)
         return v, sums, h
+
+    def _filled(self, batch: Tensor, first_chain: int, setup: _Setup) -> Tensor:
+        s, operand, missing = setup.state, setup.operand, batch.isnan()
+        x = torch.where(missing, filling_start(s.data_mean), batch).to(operand.dtype)
+        rows = torch.arange(first_chain, first_chain + len(x), device=x.device)
+        going_up, going_down = (
+            every_other_draw(self.tools.thresholds, s.rng, first, FILLING_SWEEPS, rows, bias)
+            for first, bias in enumerate([s.hidden_bias, threshold_bias(setup.units, s.visible_bias)])
+        )
+        for hidden_thresholds, visible_thresholds in zip(going_up, going_down, strict=True):
+            h = draw(product(x, operand), hidden_thresholds, x.dtype)
+            drawn = draw_visible(setup.units, product(h, operand.T), visible_thresholds, s.visible_bias, x.dtype)
+            x = torch.where(missing, drawn, x)
+        s.rng[1:].add_(2 * FILLING_SWEEPS)
+        return x
 
     def __call__(
         self,
@@ -140,15 +164,17 @@ class WeightedUpdates:
             setup = self._set_up(state, rule, batches.shape[1], all_reduce)
             chains = torch.arange(first_chain, first_chain + len(state.chains), device=data.device)
             h, applied = padded(state.chains.to(setup.operand.dtype)), []
+            batches = setup.units.expand(batches) if setup.units else batches
             for batch, poison, rate, beta in zip(padded(batches), *schedules, strict=True):
                 v, sums, h = self._sweep(h, rule.sweeps, chains, setup)
+                batch = self._filled(batch, first_chain, setup) if self.tools.job.fills else batch
                 applied.append(self.update([batch, v, sums, h], poison, rate, beta, setup))
             for tensor, padded_tensor in zip(state, setup.state._replace(chains=h), strict=True):
                 write_back(tensor, padded_tensor)
             return (torch.stack(applied),)
 
         results: list[Tensor] = []
-        products = 3 + 2 * rule.sweeps
+        products = self.tools.job._replace(rule=rule).products
         settings = (rule, first_chain, len(state.chains))
         for stretch in stretches(data, order, len(rates), products):
             inputs = (stretch.rows_of(data), stretch.poison, rates[stretch.steps], betas[stretch.steps])

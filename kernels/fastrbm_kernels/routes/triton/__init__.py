@@ -31,6 +31,8 @@ class TritonRoute(Route):
     def refuses(self, job: Job) -> str | None:
         if job.operation == JUMPS and job.clamped:
             return "its jumps take no known values"
+        if job.units or job.fills:
+            return "its visible units are binary, and none may be missing"
         if job.weight_type != torch.float32:
             return "its parameters are float32"
         if max(job.visible, job.hidden) > _MOST_UNITS or max(job.rows, job.chains) > _MOST_ROWS:
