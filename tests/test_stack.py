@@ -99,3 +99,23 @@ def test_a_stream_may_begin_with_a_blank_chunk(digits, tmp_path):
     assert -model.score(digits) < 0.3 * digits.var(0).mean()
     with pytest.raises(ValueError, match="no longer describes"):
         model.set_params(n_components=[3]).partial_fit(digits)
+
+
+def test_a_linear_code_starts_near_the_sigmoid_and_ends_better(digits):
+    stack = DeepBeliefNetwork([BernoulliRBM(48), BernoulliRBM(6)], n_iter=40, random_state=0).fit(digits)
+
+    def loss(linear_code, **options):
+        return stack.fine_tune_autoencoder(digits, linear_code=linear_code, **options).history_["loss"][-1]
+
+    assert loss(True, n_iter=1, learning_rate=1e-9) < 1.3 * loss(False, n_iter=1, learning_rate=1e-9)
+    assert loss(True, n_iter=30, learning_rate=0.01) < 0.9 * loss(False, n_iter=30, learning_rate=0.01)
+    with pytest.raises(ValueError, match="top layer is a BernoulliRBM"):
+        DeepBeliefNetwork([4], n_iter=1).fit(digits).fine_tune_autoencoder(digits, linear_code=True)
+
+
+def test_fine_tuning_learns_under_the_callers_autocast(digits):
+    stack = DeepBeliefNetwork([BernoulliRBM(16)], n_iter=1, random_state=0, device="cpu").fit(digits)
+    plain = stack.fine_tune_autoencoder(digits, learning_rate=0.02).history_["loss"]
+    with torch.autocast("cpu"):
+        lower = stack.fine_tune_autoencoder(digits, learning_rate=0.02).history_["loss"]
+    assert lower[-1] < 1.05 * plain[-1] < 0.8 * plain[0]

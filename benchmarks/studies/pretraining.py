@@ -3,10 +3,10 @@
 Time is processor time on one thread, or wall time on a GPU. The scratch run gets as many whole epochs as cover it.
 """
 
-import argparse
 import copy
 import math
 import time
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,13 @@ from torch import nn
 from benchmarks.studies.study import Study
 from fastrbm import BernoulliRBM, DeepBeliefNetwork
 from fastrbm.estimators import finetune
+
+# Chosen with the last 10,000 training rows held out.
+TUNED = {
+    "batch_size": 256,
+    "learning_rate": 8e-3,
+    "optimizer": partial(torch.optim.AdamW, weight_decay=0.03, fused=True),
+}
 
 
 def clock() -> float:
@@ -36,22 +43,35 @@ def from_scratch(network: nn.Sequential, seed: int) -> nn.Sequential:
 
 
 def compare(
-    seed: int, arrays: dict[str, np.ndarray], stack: DeepBeliefNetwork, labelled: int | None, epochs: int
+    seed: int,
+    arrays: dict[str, np.ndarray],
+    stack: DeepBeliefNetwork,
+    labelled: int | None,
+    epochs: int,
+    options: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """With no labels the score is squared error per image, else the percentage of test errors."""
+    """With no labels the score is squared error per image, else the percentage of test errors.
+
+    `options` are tuned ones, for an autoencoder with a linear code. Both of its runs then have bf16 products.
+    """
     train, labels = arrays["train"], None
+    in_bf16 = partial(torch.autocast, "cuda" if torch.cuda.is_available() else "cpu", torch.bfloat16, bool(options))
+    options = options or {}
     start = clock()
     stack.set_params(random_state=seed).fit(train)
     pretraining = clock() - start
     if labelled is None:
-        tuned = stack.fine_tune_autoencoder(train, n_iter=epochs)
+        with in_bf16():
+            tuned = stack.fine_tune_autoencoder(train, linear_code=bool(options), n_iter=epochs, **options)
     else:
         rows = np.random.default_rng(seed).permutation(len(train))[:labelled]
         train, labels = train[rows], arrays["train_labels"][rows].astype(np.int64)
         tuned = stack.fine_tune_classifier(train, labels, n_iter=epochs)
     seconds = clock() - start
     scratch_epochs = math.ceil(epochs * seconds / (seconds - pretraining))
-    scratch = finetune.train(from_scratch(tuned, seed), train, labels, n_iter=scratch_epochs, random_state=seed)
+    with in_bf16():
+        scratch = from_scratch(tuned, seed)
+        finetune.train(scratch, train, labels, n_iter=scratch_epochs, random_state=seed, **options)
     scratch_seconds = clock() - start - seconds
 
     @torch.no_grad()
@@ -75,20 +95,15 @@ def compare(
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--autoencoder-epochs", type=int, default=5)
-    study = Study("pretraining", __doc__, parser)
+    study = Study("pretraining", __doc__)
     arrays = study.grey_mnist()
 
     def sigmoids(*widths: int, epochs: int) -> DeepBeliefNetwork:
         return DeepBeliefNetwork([BernoulliRBM(width, gibbs_steps=1, jumps=False) for width in widths], n_iter=epochs)
 
     cases = {
-        "autoencoder 784-1000-500-250-30": (
-            DeepBeliefNetwork([1000, 500, 250, 30], n_iter=1),
-            None,
-            study.options.autoencoder_epochs,
-        ),
+        "ReLU autoencoder, short": (DeepBeliefNetwork([1000, 500, 250, 30], n_iter=1), None, 5),
+        "sigmoid autoencoder, linear code": (sigmoids(1000, 500, 250, 30, epochs=10), None, 40, TUNED),
         "6 sigmoid layers of 128, all labels": (sigmoids(*[128] * 6, epochs=3), 60000, 8),
         "ReLU 256-128-64, 1,000 labels": (DeepBeliefNetwork([256, 128, 64], n_iter=2), 1000, 100),
         "sigmoid 256-128, 1,000 labels": (sigmoids(256, 128, epochs=5), 1000, 100),

@@ -90,6 +90,7 @@ def train(
                 loss.backward()
                 solver.step()
                 schedule.step()
+                torch.clear_autocast_cache()  # or under the caller's autocast, every step would see the first weights
                 epoch_loss += loss.detach()
             losses.append(float(epoch_loss) / batching.steps)
             if not math.isfinite(losses[-1]):

@@ -1,6 +1,7 @@
 """Fitted layers as plain PyTorch modules."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,3 +32,27 @@ def network_of(layers: Sequence[Layer], device: torch.device, unrolled: bool = F
     for parameters, visible_units, _ in reversed(layers) if unrolled else ():
         modules += _modules(parameters.weight, parameters.visible_bias, visible_units, device)
     return nn.Sequential(*modules)
+
+
+@torch.no_grad()
+def with_linear_code(autoencoder: nn.Sequential, rows: Tensor) -> nn.Sequential:
+    """Replaces the sigmoid in the middle by the straight line that fits it best on these rows, in place.
+
+    A sigmoid that pretraining has saturated passes on about one bit, and no gradient.
+    """
+    linear = [place for place, module in enumerate(autoencoder) if isinstance(module, nn.Linear)]
+    last_up, first_down = linear[len(linear) // 2 - 1], linear[len(linear) // 2]
+    if not isinstance(autoencoder[last_up + 1], nn.Sigmoid):
+        raise ValueError("linear_code is for a stack whose top layer is a BernoulliRBM.")
+    up: Any = autoencoder[last_up]
+    down: Any = autoencoder[first_down]
+    sums = autoencoder[: last_up + 1](rows).float()
+    spread, mean = torch.std_mean(sums, 0, correction=0)
+    spread.clamp_(min=0.1)
+    activations = sums.sigmoid()
+    up.weight /= spread[:, None]
+    up.bias.sub_(mean).div_(spread)
+    down.bias += (down.weight * activations.mean(0)).sum(1)
+    down.weight *= ((sums - mean) / spread * activations).mean(0)
+    del autoencoder[last_up + 1]
+    return autoencoder

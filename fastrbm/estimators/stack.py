@@ -19,7 +19,7 @@ from fastrbm.estimators import finetune
 from fastrbm.estimators.bernoulli_rbm import BernoulliRBM
 from fastrbm.estimators.docstrings import with_shared_text
 from fastrbm.estimators.inputs import Call, checkpoints_for
-from fastrbm.estimators.networks import network_of
+from fastrbm.estimators.networks import network_of, with_linear_code
 from fastrbm.estimators.rbm import RbmEstimator
 from fastrbm.estimators.relu_rbm import ReluRBM
 from fastrbm.estimators.rows import (
@@ -43,6 +43,7 @@ from fastrbm.storage.saved import SavedModel
 from fastrbm.training.loop import Checkpoints
 from fastrbm_kernels.precision import full_precision
 
+_ROWS_FOR_A_LINE = 4096
 _INHERITED = ("batch_size", "n_iter", "precision")
 
 
@@ -256,11 +257,12 @@ class DeepBeliefNetwork(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         return network_of(self._passes(), self._handover_device(self._given_gpu_data), unrolled=True)
 
     @with_shared_text
-    def fine_tune_autoencoder(self, X: Any, **options: Any) -> nn.Sequential:
+    def fine_tune_autoencoder(self, X: Any, *, linear_code: bool = False, **options: Any) -> nn.Sequential:
         """`to_autoencoder()` after backpropagation on the squared error. The stack stays as it is.
 
         Args:
             X: (rows, features).
+            linear_code: Whether a top Bernoulli layer loses its sigmoid, so that the code is real numbers.
             {fine-tuning options}
 
         Example:
@@ -270,7 +272,11 @@ class DeepBeliefNetwork(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         """
         source = self._open_visible(X)
         device = self._device(near=source.device)
-        return self._fine_tuned(network_of(self._passes(), device, unrolled=True), source, None, options)
+        network = network_of(self._passes(), device, unrolled=True)
+        if linear_code:
+            rows = np.unique(np.linspace(0, source.rows - 1, _ROWS_FOR_A_LINE).astype(np.int64))
+            network = with_linear_code(network, source.read(rows).to(device, torch.float32))
+        return self._fine_tuned(network, source, None, options)
 
     @with_shared_text
     def fine_tune_classifier(self, X: Any, y: Any = None, **options: Any) -> nn.Sequential:
