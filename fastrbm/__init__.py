@@ -8,6 +8,7 @@ _HOMES = {
     "BernoulliRBM": "estimators.bernoulli_rbm",
     "Comparison": "comparison",
     "DeepBeliefNetwork": "estimators.stack",
+    "RBM": "estimators.rbm",
     "ReluLayer": "estimators.relu_layer",
     "ReluRBM": "estimators.relu_rbm",
     "TrainingWarning": "errors",
@@ -18,6 +19,7 @@ __all__ = [
     "BernoulliRBM",
     "Comparison",
     "DeepBeliefNetwork",
+    "RBM",
     "ReluLayer",
     "ReluRBM",
     "TrainingWarning",
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from fastrbm.errors import TrainingWarning
     from fastrbm.estimators.bernoulli_rbm import BernoulliRBM
     from fastrbm.estimators.loading import load
+    from fastrbm.estimators.rbm import RBM
     from fastrbm.estimators.relu_layer import ReluLayer
     from fastrbm.estimators.relu_rbm import ReluRBM
     from fastrbm.estimators.stack import DeepBeliefNetwork

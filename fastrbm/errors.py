@@ -15,6 +15,10 @@ class LikelihoodWarning(UserWarning):
     """The forward and reverse estimates of log Z disagree."""
 
 
+class UnseenValueWarning(UserWarning):
+    """A cell holds a value that its column did not have in training, so it counts as missing."""
+
+
 class DivergenceError(FloatingPointError, RuntimeError):
     """Training turned non-finite. The model keeps its last good parameters."""
 

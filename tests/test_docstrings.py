@@ -6,6 +6,7 @@ import re
 import typing
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import typing_extensions
@@ -75,6 +76,6 @@ def test_its_example_gives_what_it_shows(name, tmp_path, monkeypatch):
     for library in ("rbms", "learnergy"):
         if name.endswith(f"_{library}"):
             pytest.importorskip(library)
-    names = {"fastrbm": fastrbm, "np": np, "torch": torch}
+    names = {"fastrbm": fastrbm, "np": np, "pd": pd, "torch": torch}
     examples = doctest.DocTestParser().get_doctest(OBJECTS[name].__doc__, names, name, None, None)
     assert doctest.DocTestRunner().run(examples).failed == 0

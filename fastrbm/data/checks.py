@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +24,8 @@ class Summary:
     variance: Tensor
     constant: Tensor  # bool
     has_negative: bool  # in any column
-    rows: float  # with weights, the number of equal rows that would tell as much
+    has_missing: bool
+    rows: Tensor  # that know each column. With weights, the number of equal rows that would tell as much
 
 
 def _refuse(chunk: Tensor, bad: Tensor, first_row: int, name: str, cure: str) -> None:
@@ -34,23 +35,31 @@ def _refuse(chunk: Tensor, bad: Tensor, first_row: int, name: str, cure: str) ->
     raise ValueError(f"{name} contains {shown} at row {first_row + row}, column {column}. {cure}")
 
 
-def check_values(chunk: Tensor, first_row: int, name: str, unit_interval: bool, allow_nan: bool = False) -> bool:
-    """Returns whether any value is negative, which the same wait for the device shows."""
+class Found(NamedTuple):
+    """What the same wait for the device shows of a chunk."""
+
+    negative: bool
+    missing: bool
+
+
+def check_values(chunk: Tensor, first_row: int, name: str, unit_interval: bool, allow_nan: bool = False) -> Found:
     if chunk.dtype == torch.bool:
-        return False
-    if allow_nan:
-        chunk = chunk.masked_fill(chunk.isnan(), 0)
+        return Found(negative=False, missing=False)
     low, high = torch.stack(torch.aminmax(chunk)).tolist()
+    if allow_nan and low != low:
+        return check_values(chunk.masked_fill(chunk.isnan(), 0), first_row, name, unit_interval)._replace(missing=True)
     largest = float(torch.finfo(torch.float32).max)
     if not -largest <= low <= high <= largest:
         cure = "Every value must be finite in float32: drop, fill or rescale such entries first."
         _refuse(chunk, ~(chunk.double().abs() <= largest), first_row, name, cure)
     # Min-max scalers overshoot by a rounding error.
     if unit_interval and (low < -1e-6 or high > 1 + 1e-6):
-        cure = "A BernoulliRBM needs values in [0, 1]: scale or binarise the data (pixels / 255), or use ReluRBM."
+        cure = (
+            "A BernoulliRBM needs values in [0, 1]: scale or binarise the data (pixels / 255), or use RBM or ReluRBM."
+        )
         label = f"Negative values in data: {name}" if low < 0 else name
         _refuse(chunk, (chunk.double() < -1e-6) | (chunk.double() > 1 + 1e-6), first_row, label, cure)
-    return bool(np.float32(low) < 0)
+    return Found(negative=bool(np.float32(low) < 0), missing=False)
 
 
 def check_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
@@ -90,12 +99,13 @@ class Scan:
         name: str,
         unit_interval: bool = False,
         identify: bool = True,
+        allow_nan: bool = False,
     ) -> None:
         first = 0 if weights is None else int(np.argmax(weights > 0))
         self.rows = source.rows
-        self.origin = source.read(slice(first, first + 1))[0].to(device).float().double()
-        self.total, self.squares = self.origin.new_zeros(2, source.width)
-        self.has_negative = False
+        self.origin = source.read(slice(first, first + 1))[0].to(device).float().double().nan_to_num_()
+        self.total, self.squares, self.absent = self.origin.new_zeros(3, source.width)
+        self.has_negative = self.has_missing = False
         self.weight = float(source.rows if weights is None else weights.sum())
         self.squared_weight = float(source.rows if weights is None else weights @ weights)
         columns = cosines(source.width, torch.float64, device)
@@ -103,13 +113,17 @@ class Scan:
         is_large = source.rows * source.width >= _FEWEST_VALUES_FOR_A_KERNEL
         self._kernel = moments_kernel() if device.type == "cpu" and is_large else None
         for rows, chunk in source.chunks(device):
-            negative = check_values(chunk, rows.start, name, unit_interval)
+            negative, missing = check_values(chunk, rows.start, name, unit_interval, allow_nan)
             if weights is None:
                 weight = self.origin.new_ones(len(chunk))
             else:
                 weight = upload(weights[rows].copy(), device)
-                negative = negative and bool(((chunk.float().amin(1) < 0) & (weight > 0)).any())
+                negative = negative and bool(((chunk.float() < 0).any(1) & (weight > 0)).any())
             self.has_negative |= negative
+            if missing:
+                self.has_missing = True
+                self.absent += weight @ chunk.isnan().double()
+                chunk = torch.where(chunk.isnan(), self.origin.float(), chunk.float())
             mixed = self._add(chunk, weight, columns if identify else None)
             if identify:
                 place = torch.arange(rows.start, rows.stop, dtype=torch.float64, device=device).cos_()
@@ -142,20 +156,23 @@ class Scan:
         return mixed
 
     def summary(self, ranks: Ranks) -> Summary:
-        offset = self.total / self.weight if self.weight else self.total
+        known = self.weight - self.absent  # each column's weight
+        known *= known > 1e-12 * self.weight  # which is all that rounding leaves of a column that is missing
+        offset = (self.total / known).nan_to_num_(0, 0, 0)
         mean = self.origin + offset
         squares = self.squares - self.total * offset
         weight, squared_weight = self.weight, self.squared_weight
-        constant, has_negative = self.squares == 0, self.has_negative
+        constant, has_negative, has_missing = self.squares == 0, self.has_negative, self.has_missing
         if ranks.size > 1:
-            totals = ranks.sum(self.total.new_tensor([weight, squared_weight, has_negative]))
-            weight, squared_weight, has_negative = totals.tolist()
-            own_mean = mean
-            mean = ranks.sum(own_mean * (self.weight / weight))
-            squares = ranks.sum(squares + self.weight * (own_mean - mean).square())
+            totals = ranks.sum(self.total.new_tensor([weight, squared_weight, has_negative, has_missing]))
+            weight, squared_weight, has_negative, has_missing = totals.tolist()
+            own_mean, own_known, known = mean, known, ranks.sum(known.clone())
+            mean = ranks.sum(own_mean * (own_known / known).nan_to_num_())
+            squares = ranks.sum(squares + own_known * (own_mean - mean).square())
             constant = (ranks.sum(self.squares) == 0) & (ranks.max(self.origin) == -ranks.max(-self.origin))
-        variance = squares.clamp(min=0) / weight
-        return Summary(mean, variance, constant, bool(has_negative), rows=weight**2 / squared_weight)
+        variance = (squares.clamp(min=0) / known).nan_to_num_(0, 0)
+        rows = known / weight * (weight**2 / squared_weight)
+        return Summary(mean, variance, constant, bool(has_negative), bool(has_missing), rows)
 
 
 @lru_cache(maxsize=16)

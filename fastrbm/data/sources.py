@@ -36,6 +36,7 @@ class Source:
     vector: bool = False  # the user gave one column as a 1D array
     device: torch.device = CPU  # of what `read` gives
     sparse: Any = None  # the rows as a CSR matrix, if they came as one
+    codes: Any = None  # of a table's columns, if the rows are their units
 
     def chunk_starts(self, device: torch.device, least_width: int = 1) -> range:
         return range(0, self.rows, max(CHUNK_VALUES[device.type] // max(self.width, least_width), 16))
@@ -110,7 +111,7 @@ def _sparse_source(matrix: Any) -> Source:
     return Source(matrix.shape[0], matrix.shape[1], read(slice(0, 1)).dtype, read, sparse=matrix)
 
 
-def _check_shape(shape: tuple[int, ...], name: str, images: bool) -> None:
+def check_shape(shape: tuple[int, ...], name: str, images: bool) -> None:
     if len(shape) < 2 or (len(shape) > 2 and not images):
         raise ValueError(
             f"{name} must be a 2D array of rows by features, but has shape {tuple(shape)}. Reshape your data: "
@@ -130,17 +131,19 @@ def open_source(data: Any, name: str = "X") -> Source:
         return replace(open_source(rows, name), labels=labels)
     if isinstance(data, Tensor) or is_foreign(data):
         tensor = as_tensor(data).detach()
-        _check_shape(tensor.shape, name, images=False)
+        check_shape(tensor.shape, name, images=False)
         if tensor.is_complex() or tensor.layout != torch.strided:
             raise ValueError(f"{name} must be a dense real tensor; pass sparse data as a SciPy matrix.")
         return tensor_source(tensor if tensor.dtype in DATA_TYPES else tensor.float())
     if np.ma.is_masked(data):
-        raise ValueError(f"{name} has masked entries; fill them first, as with {name}.filled(0).")
+        raise ValueError(
+            f"{name} has masked entries; fill them first, as with {name}.filled(np.nan) for missing cells."
+        )
     in_memory = isinstance(data, np.ndarray) or scipy.sparse.issparse(data) or hasattr(data, "iloc")
     if isinstance(data, np.memmap) or (
         not in_memory and all(hasattr(data, a) for a in ("shape", "dtype", "__getitem__"))
     ):
-        _check_shape(data.shape, name, images=True)
+        check_shape(data.shape, name, images=True)
         return _sliced_source(data)
     array = check_array(
         data,
@@ -152,7 +155,7 @@ def open_source(data: Any, name: str = "X") -> Source:
         ensure_min_features=0,
         input_name=name,
     )
-    _check_shape(array.shape, name, images=False)
+    check_shape(array.shape, name, images=False)
     if scipy.sparse.issparse(array):
         return _sparse_source(array)
     # A view of a memory map, or whole numbers too many to copy, are converted as they are read.

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from fastrbm.data.checks import Scan, Summary, same_data
 from fastrbm.data.feed import Feed, delivered_types
+from fastrbm.data.schema import Schema, as_units, visible_units
 from fastrbm.data.shuffle import Batching
 from fastrbm.data.sources import Source
 from fastrbm.data.timeline import Timeline
 from fastrbm.runtime.devices import upload
 from fastrbm.runtime.ranks import Ranks
 from fastrbm.runtime.seeds import Purpose, generator
+from fastrbm_kernels.units import StochasticUnits
 
 # Scores during training come from at most this many rows, and this many values.
 PROBE_ROWS = 1024
@@ -34,6 +36,7 @@ class RankData(NamedTuple):
     weights: np.ndarray | None
     fingerprint: list[float]
     hidden: int  # the width of the layer that it is to train
+    schema: Schema | None
 
 
 class Shard(NamedTuple):
@@ -54,7 +57,9 @@ class TrainingSet:
     shards: list[Shard]  # one for each rank, or one in all if the ranks hold the same rows
     device: torch.device
     ranks: Ranks
+    schema: Schema | None  # with one, the inputs are its codes, and all that is made of them here is in units
     _probe: list[Tensor] = field(default_factory=list)
+    _holed_probe: list[Tensor] = field(default_factory=list)
     _validation_rows: list[Tensor] = field(default_factory=list)
 
     @classmethod
@@ -65,6 +70,10 @@ class TrainingSet:
         widths, fingerprints, shards = zip(*ranks.gather((own_widths, own.fingerprint, own_shard)), strict=True)
         if any(other != own_widths for other in widths):
             raise ValueError(f"The ranks' data differ in width: {list(widths)}.")
+        if own.schema and any(other != own.schema.to_dict() for other in ranks.gather(own.schema.to_dict())):
+            raise ValueError(
+                "The ranks' columns differ in their categories or scales; give every rank all of the rows."
+            )
         same_rows = all(same_data(fingerprints[0], other) for other in fingerprints)
         distinct = 1 if same_rows else ranks.size
         return cls(
@@ -77,6 +86,7 @@ class TrainingSet:
             shards=list(shards[:distinct]),
             device=device,
             ranks=ranks,
+            schema=own.schema,
         )
 
     @property
@@ -85,7 +95,26 @@ class TrainingSet:
 
     @property
     def visible(self) -> int:
-        return self.sources[0].width
+        """Units, of which a column may have several."""
+        return len(self.summaries[0].mean)
+
+    @property
+    def units(self) -> StochasticUnits:
+        return visible_units(self.schema)
+
+    @property
+    def has_missing(self) -> bool:
+        return self.summaries[0].has_missing
+
+    def column_of(self, unit: int) -> str | int:
+        """Its name, or else its position."""
+        if self.schema is None:
+            return unit
+        return self.schema.names[self.schema.column_of_unit[unit]]
+
+    def with_means(self, inputs: Tensor) -> Tensor:
+        """In place of any missing cells."""
+        return torch.where(inputs.isnan(), self.summaries[0].mean.float(), inputs) if self.has_missing else inputs
 
     @property
     def delivered_types(self) -> list[torch.dtype]:
@@ -150,6 +179,7 @@ class TrainingSet:
     def _sample(self, sources: list[Source], weights: np.ndarray | None, most: int, seed: int) -> list[Tensor]:
         """The same rows on every rank, in random order."""
         random = generator(seed, Purpose.PROBE, self._own_shard)
+        sources = [as_units(sources[0], self.schema, self.device), *sources[1:]]
         most = max(min(most, PROBE_VALUES // max(source.width for source in sources)), 16)
         most = max(most // len(self.shards), 1)
         if weights is None:
@@ -168,7 +198,8 @@ class TrainingSet:
 
     def mean_of(self, function: Callable[[Tensor], Tensor], seed: int) -> Tensor:
         """The weighted mean of a function of the inputs, from up to MEAN_ROWS of each shard. All ranks call this."""
-        source, share = self.sources[0], self.shards[self._own_shard].weight / sum(s.weight for s in self.shards)
+        source = as_units(self.sources[0], self.schema, self.device)
+        share = self.shards[self._own_shard].weight / sum(s.weight for s in self.shards)
         chosen, weights = np.arange(source.rows), np.ones(source.rows) if self.weights is None else self.weights
         if source.rows > MEAN_ROWS:
             draws = generator(seed, Purpose.PROBE, self._own_shard, 1).choice(
@@ -178,21 +209,30 @@ class TrainingSet:
         weights, step = weights * share / weights.sum(), source.chunk_starts(self.device).step
         parts = (slice(start, start + step) for start in range(0, len(chosen), step))
         total = sum(
-            upload(weights[part], self.device) @ function(source.read(chosen[part]).to(self.device)).double()
+            upload(weights[part], self.device)
+            @ function(self.with_means(source.read(chosen[part]).to(self.device))).double()
             for part in parts
         )
         assert isinstance(total, Tensor)
         return self.ranks.sum(total) if len(self.shards) > 1 else total
 
+    def holed_probe(self, timeline: Timeline) -> list[Tensor]:
+        """A fixed sample of the rows in training, with NaN for their missing cells."""
+        if not self._holed_probe:
+            weights = self._weights_without_held(timeline)
+            self._holed_probe = self._sample(self.sources, weights, PROBE_ROWS, timeline.seed)
+        return self._holed_probe
+
     def probe(self, timeline: Timeline) -> list[Tensor]:
-        """A fixed sample of the rows in training."""
+        """That sample, with no cell missing."""
         if not self._probe:
-            self._probe = self._sample(self.sources, self._weights_without_held(timeline), PROBE_ROWS, timeline.seed)
+            inputs, *targets = self.holed_probe(timeline)
+            self._probe = [self.with_means(inputs), *targets]
         return self._probe
 
     def scored_rows(self, timeline: Timeline) -> list[Tensor]:
         """As much of the probe as can be scored often."""
-        return [rows[: max(self.rows // 32, 256)] for rows in self.probe(timeline)]
+        return [rows[: max(self.rows // 32, 256)] for rows in self.holed_probe(timeline)]
 
     def validation_rows(self, timeline: Timeline) -> list[Tensor] | None:
         """Few enough that scoring them stays a small part of an epoch."""

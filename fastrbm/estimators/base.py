@@ -182,7 +182,8 @@ class LayerEstimator(BaseEstimator):
     def diagnostics_(self) -> dict[str, Any]:
         """The "constant_features", and the "idle_units" (dead or saturated), as of the last finished fit.
 
-        A BernoulliRBM adds its "jump_acceptance", and the "collapses" that training went back from.
+        A model with chains adds its "jump_acceptance", the "collapses" that training went back from, and the "l2"
+        that it chose.
         """
         check_is_fitted(self)
         return self._progress.diagnostics if self._progress else {}
@@ -236,18 +237,23 @@ class LayerEstimator(BaseEstimator):
         device, ranks = device_and_ranks(self.device, self.distributed, near)
         with ranks.together():
             opened = self._open(call)
-            check_features(None if fresh else self, call.X, opened.sources[0])
-            check_same_columns(call.X, call.validation[0] if isinstance(call.validation, tuple) else call.validation)
+            if opened.schema is None:  # which would have matched the columns itself
+                check_features(None if fresh else self, call.X, opened.sources[0])
+                check_same_columns(
+                    call.X, call.validation[0] if isinstance(call.validation, tuple) else call.validation
+                )
             if not fresh and opened.hidden != self._placed(near=device).parameters.weight.shape[1]:
                 raise ValueError(
                     f"The model's hidden units are not n_components={opened.hidden}; set it to match, or call fit."
                 )
             # A stream is never resumed, so only ranks need to tell its chunks apart.
             identify = call.method != "partial_fit" or ranks.size > 1
-            own = checked(opened, call.sample_weight, settings, device, identify)
+            own = checked(opened, call, settings, device, identify)
         return TrainingSet.joined(own, device, ranks)
 
     def _start(self, call: Call, settings: Settings, data: TrainingSet) -> Progress:
+        if data.has_missing and call.method == "fit" and not (known := data.summaries[0].rows > 0).all():
+            raise ValueError(f"Every cell of column {data.column_of(int(known.int().argmin()))!r} is missing; drop it.")
         progress = planned(settings, data, self.random_state, stream=call.method == "partial_fit")
         if self.__sklearn_is_fitted__():
             self.__dict__.pop("preprocessing", None)  # it described the earlier data
@@ -347,6 +353,7 @@ class LayerEstimator(BaseEstimator):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = self._settings_type.takes_missing
         tags.input_tags.positive_only = self._settings_type.unit_interval
         if tags.transformer_tags is not None:
             tags.transformer_tags.preserves_dtype = ["float64", "float32"]

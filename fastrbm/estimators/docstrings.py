@@ -17,6 +17,23 @@ precision: "auto" allows 16-bit operands, with fp32 weights and sums. "highest" 
 distributed: Whether to train on all ranks of a torchrun job.""",
     "{validation_fraction}": """\
 validation_fraction: The share of rows, up to 0.5, that is held out to find the best parameters.""",
+    "{settings of persistent chains}": """\
+n_components: Hidden units.
+learning_rate: "auto"; a number; or a function of the fraction of training done. The first two decay
+    linearly, to 0 or with averaging to a half.
+beta: The weight of the newest chain statistic in its running average, as a number or such a function.
+n_chains: Persistent chains, whatever the batch size.
+gibbs_steps: Sweeps for each update. "auto" is 5 with the automatic rate, and 1 with your own.
+n_temperatures: Above 1, the chains use parallel tempering with this many rungs.
+jumps: Whether chains jump between modes, so that each mode gets its share. The weights then start from the
+    data, and a fit ends by balancing the modes. "auto": with the automatic rate and no tempering.
+l1, l2: Priors on the weights. L1 is a soft threshold, so weights become exactly 0. With the automatic rate
+    and no L1, "auto" turns L2 on if validation shows that the rows are being learnt by heart.
+centered: Whether the gradient is centred.
+averaging: Whether the model is a running average of the parameters. "auto": with the automatic rate and no L1.
+chain_statistic: "mean" uses the chains' hidden probabilities, and "sample" their states, as the paper does.
+validation_fraction: The share of rows, up to 0.5, that is held out to find the best parameters.
+    "auto" holds out a tenth of a long fit's rows, which rejoin before its end.""",
     "{fitted attributes}": """\
 components_: (hidden, features): the weights, in the data's units.
 intercept_hidden_, intercept_visible_: (hidden,) and (features,): the biases.

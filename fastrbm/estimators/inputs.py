@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 
 from fastrbm.data.checks import Scan, check_weights
 from fastrbm.data.feed import make_resident
+from fastrbm.data.schema import Schema, as_units
 from fastrbm.data.sources import Source
 from fastrbm.data.training_set import RankData
 from fastrbm.errors import check_number
@@ -24,6 +26,7 @@ class Call(NamedTuple):
     sample_weight: Any
     validation: Any = None
     checkpoints: Checkpoints | None = None
+    needs_whole_rows: bool = False  # even if the model could take missing cells
 
 
 class Opened(NamedTuple):
@@ -32,6 +35,8 @@ class Opened(NamedTuple):
     sources: list[Source]
     validation: list[Source]
     hidden: int  # the width of the layer to train
+    schema: Schema | None = None  # whose codes the inputs are
+    weights: np.ndarray | None = None  # in place of the caller's
 
 
 def checkpoints_for(save: Callable[[FilePath], None], path: FilePath | None, seconds: float) -> Checkpoints | None:
@@ -42,15 +47,15 @@ def checkpoints_for(save: Callable[[FilePath], None], path: FilePath | None, sec
     return Checkpoints(lambda: save(path), seconds)
 
 
-def checked(opened: Opened, sample_weight: Any, settings: Settings, device: torch.device, identify: bool) -> RankData:
+def checked(opened: Opened, call: Call, settings: Settings, device: torch.device, identify: bool) -> RankData:
     """Refuses what is too large, then reads every value. With `identify`, the data get a fingerprint."""
-    sources, validation, hidden = opened
-    rows, visible = sources[0].rows, sources[0].width
+    sources, validation, hidden, schema, weights = opened
+    rows, visible = sources[0].rows, as_units(sources[0], schema, device).width
     if validation and [source.width for source in validation] != [source.width for source in sources]:
         raise ValueError(f"validation has {validation[0].width} features, but X has {visible}; they must match.")
     if max(visible, hidden) > MOST_UNITS:
         raise ValueError(f"A layer can have at most {MOST_UNITS:,} units; got {visible:,} by {hidden:,}.")
-    weights = check_weights(sample_weight, rows)
+    weights = check_weights(call.sample_weight, rows) if weights is None else weights
     batch_size = settings.batch_size_for(rows)
     needs = settings.memory(visible, hidden, batch_size)
     require_memory(device, needs)
@@ -58,10 +63,14 @@ def checked(opened: Opened, sample_weight: Any, settings: Settings, device: torc
         raise ValueError(f"batch_size can be at most {MOST_ROWS:,}; got {batch_size:,}.")
 
     sources = [make_resident(source, device, reserved=sum(needs.values())) for source in sources]
-    scans = [
-        Scan(source, device, weights, name, settings.unit_interval, identify)
-        for source, name in zip(sources, "Xy", strict=False)
-    ]
-    held_scans = [Scan(source, device, None, "validation", settings.unit_interval) for source in validation]
+    allow_nan = settings.takes_missing and not call.needs_whole_rows
+
+    def scanned(source: Source, weights: np.ndarray | None, name: str, identify: bool = True) -> Scan:
+        return Scan(
+            as_units(source, schema, device), device, weights, name, settings.unit_interval, identify, allow_nan
+        )
+
+    scans = [scanned(source, weights, name, identify) for source, name in zip(sources, "Xy", strict=False)]
+    held_scans = [scanned(source, None, "validation") for source in validation]
     fingerprint = [value for scan in scans + held_scans for value in scan.fingerprint]
-    return RankData(sources, scans, validation, weights, fingerprint, hidden)
+    return RankData(sources, scans, validation, weights, fingerprint, hidden, schema)

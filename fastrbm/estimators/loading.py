@@ -6,13 +6,14 @@ import numpy as np
 import torch
 
 from fastrbm.estimators.bernoulli_rbm import BernoulliRBM
+from fastrbm.estimators.rbm import RBM
 from fastrbm.estimators.relu_layer import ReluLayer
 from fastrbm.estimators.relu_rbm import ReluRBM
 from fastrbm.estimators.stack import DeepBeliefNetwork
 from fastrbm.storage.container import FilePath, read
 from fastrbm.storage.saved import SavedModel
 
-_CLASSES: dict[str, Any] = {kind._kind: kind for kind in (ReluRBM, ReluLayer, BernoulliRBM, DeepBeliefNetwork)}
+_CLASSES: dict[str, Any] = {kind._kind: kind for kind in (ReluRBM, ReluLayer, BernoulliRBM, RBM, DeepBeliefNetwork)}
 
 
 def _restored(value: Any, device: str | torch.device) -> Any:

@@ -2,17 +2,20 @@
 
 from typing import Any
 
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
+from fastrbm.estimators.base import LayerEstimator
 from fastrbm.estimators.docstrings import with_shared_text
-from fastrbm.estimators.rbm import RbmEstimator
 from fastrbm.estimators.rows import weighted_mean
+from fastrbm.estimators.transforms import hidden_activations, visible_means
 from fastrbm.inference.layer import Layer
 from fastrbm.learners.relu_rbm import ReluRbmLearner, ReluRbmSettings
+from fastrbm.runtime.arrays import like
 
 
 @with_shared_text
-class ReluRBM(RbmEstimator):
+class ReluRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, LayerEstimator):
     """An RBM of leaky-ReLU units, trained by deterministic CD-1 with a step that needs no tuning.
 
     Args:
@@ -69,6 +72,37 @@ class ReluRBM(RbmEstimator):
         self.device = device
         self.precision = precision
         self.distributed = distributed
+
+    def transform(self, X: Any) -> Any:
+        """The hidden units' activations.
+
+        Args:
+            X: (rows, features).
+
+        Returns:
+            (rows, n_components), in X's kind of array.
+
+        Example:
+            >>> fastrbm.ReluRBM(4, n_iter=2).fit(np.eye(8)).transform(np.eye(8)[:3]).shape
+            (3, 4)
+        """
+        source = self._open_visible(X)
+        return hidden_activations(self, X, source, self._learner.layer.up)
+
+    def inverse_transform(self, X: Any) -> Any:
+        """The visible units that these hidden activations stand for.
+
+        Args:
+            X: (rows, n_components).
+
+        Returns:
+            (rows, features), in X's kind of array.
+
+        Example:
+            >>> fastrbm.ReluRBM(4, n_iter=2).fit(np.eye(8)).inverse_transform(np.ones((3, 4))).shape
+            (3, 8)
+        """
+        return like(X, visible_means(self, X))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the mean squared reconstruction error, so that higher is better.

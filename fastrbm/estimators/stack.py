@@ -20,7 +20,6 @@ from fastrbm.estimators.bernoulli_rbm import BernoulliRBM
 from fastrbm.estimators.docstrings import with_shared_text
 from fastrbm.estimators.inputs import Call, checkpoints_for
 from fastrbm.estimators.networks import network_of, with_linear_code
-from fastrbm.estimators.rbm import RbmEstimator
 from fastrbm.estimators.relu_rbm import ReluRBM
 from fastrbm.estimators.rows import (
     check_features,
@@ -43,6 +42,7 @@ from fastrbm.storage.saved import SavedModel
 from fastrbm.training.loop import Checkpoints
 from fastrbm_kernels.precision import full_precision
 
+RbmEstimator = ReluRBM | BernoulliRBM
 _ROWS_FOR_A_LINE = 4096
 _INHERITED = ("batch_size", "n_iter", "precision")
 
@@ -457,7 +457,7 @@ class DeepBeliefNetwork(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
                 method = call.method
                 if method == "resume" and not layer.__sklearn_is_fitted__():
                     method = "fit"
-                layer._train(Call(method, source, None, call.sample_weight, held, checkpoints))
+                layer._train(Call(method, source, None, call.sample_weight, held, checkpoints, needs_whole_rows=True))
         finally:
             adopt()
         return self

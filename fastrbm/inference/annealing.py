@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from fastrbm import ops
 from fastrbm.inference.likelihood import free_energy
-from fastrbm.inference.model import BernoulliModel
+from fastrbm.inference.model import StochasticModel
 from fastrbm.inference.sweeps import checked_sweeps_job, run_sweeps
 from fastrbm.runtime.devices import upload
 from fastrbm_kernels import select
@@ -29,7 +29,7 @@ def resampled(visible: Tensor, log_weights: Tensor, count: int, random: np.rando
     return visible[upload(random.choice(len(visible), count, p=chances), visible.device)]
 
 
-def as_kernels_see(model: BernoulliModel) -> Parameters:
+def as_kernels_see(model: StochasticModel) -> Parameters:
     """Their operands are fp16. Annealing to that rounded model is exact, and one more weight undoes it."""
     if model.precision == "highest":
         return model.parameters
@@ -45,7 +45,7 @@ def _ladder(steps: int) -> Tensor:
 class Annealer:
     """The random streams of one computation. `runs` says how many runs like the present one it will make."""
 
-    def __init__(self, model: BernoulliModel, seed: int, rounded: Parameters | None = None) -> None:
+    def __init__(self, model: StochasticModel, seed: int, rounded: Parameters | None = None) -> None:
         """Annealers of one model can share its `rounded` copy, from `as_kernels_see`."""
         self.model = model
         self.rounded = rounded or as_kernels_see(model)
@@ -61,20 +61,22 @@ class Annealer:
         """
         weight, visible_bias, _ = self.rounded
         visible, hidden = weight.shape
-        rates, found = [], []
+        units, rates, found = self.model.units, [], []
         for start in (0 * visible_bias, visible_bias.clamp(-3, 3), (visible_bias + weight.sum(1)).clamp(-3, 3)):
             self.base_bias = pad(start, (0, hidden))
-            self.base_bias[:visible] = ((self.forward(chains=64, steps=100, runs=3)[0].sum(0) + 1) / 66).logit()
+            self.base_bias[:visible] = units.bias_for(self.forward(chains=64, steps=100, runs=3)[0].float().mean(0), 32)
             ends, log_weights = self.forward(chains=64, steps=200, runs=3)
-            rates.append((ends.sum(0) + 0.5) / 65)
+            rates.append(ends.float().mean(0))
             found.append(self.base_log_partition + log_mean(log_weights)[0])
         shares = (weight.new_tensor(found) / 4).softmax(0)
-        return pad((shares[:, None] * torch.stack(rates)).sum(0).logit(), (0, hidden))
+        return pad(units.bias_for(shares @ torch.stack(rates), 64), (0, hidden))
 
     def _anneal(self, visible: Tensor, ladder: Tensor, runs: int) -> Tensor:
         weight = self.rounded.weight
         sweeps = len(ladder) - 1
-        job = checked_sweeps_job(self.rounded, len(visible), visible.dtype, self.model.precision, tempered=True)
+        job = checked_sweeps_job(
+            self.rounded, len(visible), visible.dtype, self.model.precision, tempered=True, units=self.model.units
+        )
         operation = select.choose(job, planned_steps=runs * sweeps).run
         temperatures = ladder.to(weight.dtype).to(weight.device, non_blocking=True)
         tempering = Tempering(temperatures[:, None].expand(-1, len(visible)), self.base_bias)
@@ -87,12 +89,13 @@ class Annealer:
 
     @property
     def base_log_partition(self) -> float:
-        return float(BERNOULLI.log_normaliser(self.base_bias.double()).sum())
+        visible, hidden = self.base_bias.double().split(list(self.rounded.weight.shape))
+        return float(self.model.units.log_normaliser(visible).sum() + BERNOULLI.log_normaliser(hidden).sum())
 
     def forward(self, chains: int, steps: int, runs: int = 1) -> tuple[Tensor, Tensor]:
         """The ends of the runs, and log-weights whose exponentials have the mean Z / Z_base."""
         # The first sweep draws from the base exactly.
-        visible = self.base_bias.new_zeros(chains, len(self.rounded.weight), dtype=torch.bool)
+        visible = self.base_bias.new_zeros(chains, len(self.rounded.weight), dtype=self.model.units.state_type)
         log_weights = self._anneal(visible, _ladder(steps), runs)
         return visible, log_weights + self._rounding(visible)
 

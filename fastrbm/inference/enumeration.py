@@ -1,4 +1,4 @@
-"""Sums over every state of a small layer of a Bernoulli RBM."""
+"""Sums over every state of a small layer of binary units."""
 
 import math
 from collections.abc import Iterator
@@ -7,26 +7,49 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fastrbm.inference.model import StochasticModel
 from fastrbm.runtime.pacing import paced
 from fastrbm_kernels.state import Parameters
 
 # States are enumerated in blocks of this many values, and a GPU is waited for after this many blocks.
 _BLOCK_VALUES = {"cpu": 2**17, "cuda": 2**25}
 _BLOCKS_BETWEEN_WAITS = 16
+# Beside mixed visible units no table saves the exponentials, so fewer hidden ones can be enumerated.
+MOST_BESIDE_MIXED = 20
 
 
 def bits_of(numbers: Tensor, count: int) -> Tensor:
     return numbers[:, None] >> torch.arange(count, device=numbers.device) & 1
 
 
-def smaller_layer_first(parameters: Parameters) -> Parameters:
-    """The same model, with the layers swapped if that makes the visible one the smaller."""
-    visible, hidden = parameters.weight.shape
-    return parameters if visible <= hidden else parameters.swapped()
+def is_enumerable(model: StochasticModel, most_units: int) -> bool:
+    visible, hidden = model.parameters.weight.shape
+    return min(visible, hidden) <= most_units if model.is_binary else hidden <= min(most_units, MOST_BESIDE_MIXED)
+
+
+def enumerates_hidden(model: StochasticModel) -> bool:
+    visible, hidden = model.parameters.weight.shape
+    return hidden < visible or not model.is_binary
+
+
+def log_weights_of_states(model: StochasticModel) -> Iterator[Tensor]:
+    """Minus the free energy of that layer's states 0, 1, 2, ..., in float64, a block at a time."""
+    if model.is_binary:
+        return enumerate_states(model.parameters.swapped() if enumerates_hidden(model) else model.parameters)
+    return _enumerate_hidden(model)
+
+
+def _enumerate_hidden(model: StochasticModel) -> Iterator[Tensor]:
+    parameters = model.parameters.to(torch.float64)
+    (visible, hidden), device = parameters.weight.shape, parameters.weight.device
+    blocks = torch.arange(2**hidden, device=device).split(max(_BLOCK_VALUES[device.type] // visible, 1))
+    for numbers in paced(blocks, device, every=_BLOCKS_BETWEEN_WAITS):
+        states = bits_of(numbers, hidden).double()
+        yield model.units.log_normaliser(parameters.visible_sums(states)).sum(1) + states @ parameters.hidden_bias
 
 
 def enumerate_states(parameters: Parameters) -> Iterator[Tensor]:
-    """Minus the free energy of visible states 0, 1, 2, ..., in float64, a block at a time.
+    """`log_weights_of_states`, for the visible layer of a Bernoulli RBM.
 
     A state's sums split as a + b over its high and low bits, and log(1 + e^(a+b)) = a + log(e^-a + e^b). Both
     exponentials come from tables, and one logarithm serves a product of several units.

@@ -1,4 +1,4 @@
-"""Finds a Bernoulli RBM's modes: the regions that Gibbs chains do not leave."""
+"""Finds an RBM's modes: the regions that Gibbs chains do not leave."""
 
 from typing import NamedTuple
 
@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from fastrbm.inference.annealing import Annealer
-from fastrbm.inference.model import BernoulliModel
+from fastrbm.inference.model import StochasticModel
 from fastrbm.inference.products import hidden_sums, visible_sums
 from fastrbm.inference.sampling import Sampler, starting_points
 from fastrbm.runtime.devices import upload
 from fastrbm_kernels.precision import full_precision
-from fastrbm_kernels.state import Parameters
 from fastrbm_kernels.units import BERNOULLI
 
 # The search starts from so many chains, trained or annealed; as many scouts; and up to twice as many given rows.
@@ -36,15 +35,11 @@ class Modes(NamedTuple):
         return self.mode_of_cell[_nearest(visible, self.centres)]
 
 
-def unit_means(visible: Tensor, parameters: Parameters) -> Tensor:
+def unit_means(visible: Tensor, model: StochasticModel) -> Tensor:
     """For each state, the means of the visible and then the hidden units, with one sweep's noise left out."""
+    parameters = model.parameters
     hidden = BERNOULLI.mean(hidden_sums(visible.to(parameters.weight.dtype), parameters))
-    return torch.cat([BERNOULLI.mean(visible_sums(hidden, parameters)), hidden], 1)
-
-
-def base_with(means: Tensor) -> Tensor:
-    """The logits of independent units with about these means, none of which is certain."""
-    return means.logit(eps=0.01)
+    return torch.cat([model.units.mean(visible_sums(hidden, parameters)), hidden], 1)
 
 
 def _nearest(states: Tensor, centres: Tensor) -> Tensor:
@@ -81,7 +76,7 @@ def _grouped(paths: np.ndarray, cells: int) -> np.ndarray:
             oriented[joining] = 0
 
 
-def _starts(model: BernoulliModel, rows: Tensor | None) -> Tensor:
+def _starts(model: StochasticModel, rows: Tensor | None) -> Tensor:
     sampler, weight = Sampler(model, seed=2), model.parameters.weight
     coins = sampler.random.integers(2, size=(STARTS, weight.shape[1]), dtype=bool)
     starts = [sampler.visible_from(upload(coins, weight.device))]
@@ -90,18 +85,18 @@ def _starts(model: BernoulliModel, rows: Tensor | None) -> Tensor:
     else:  # scouts alone may all fall into the many shallow modes
         starts.append(Annealer(model, seed=0).forward(STARTS, SHORT_ANNEALING)[0])
     if rows is not None:
-        starts.append(BERNOULLI.encode(rows))
-    return torch.cat([states.bool() for states in starts])
+        starts.append(model.units.encode(rows))
+    return torch.cat([states.to(model.units.state_type) for states in starts])
 
 
 @full_precision()
-def find_modes(model: BernoulliModel, rows: Tensor | None = None) -> Modes:
+def find_modes(model: StochasticModel, rows: Tensor | None = None) -> Modes:
     """It takes no seed, so that the result can be kept for later calls."""
     parameters, sampler = model.parameters, Sampler(model, seed=1, repeats=2 * LOOKS)
     visible = _starts(model, rows)
 
     def means_after(sweeps: int) -> Tensor:
-        return BERNOULLI.mean(visible_sums(sampler.sweep(visible, sweeps).to(parameters.weight.dtype), parameters))
+        return model.units.mean(visible_sums(sampler.sweep(visible, sweeps).to(parameters.weight.dtype), parameters))
 
     sampler.sweep(visible, BURN_IN)
     # An average over time leaves out what varies inside a mode, by which a state could seem nearer to another's centre.
@@ -114,7 +109,7 @@ def find_modes(model: BernoulliModel, rows: Tensor | None = None) -> Modes:
     for _ in range(LOOKS):
         means = means_after(SWEEPS_BETWEEN_LOOKS)
         paths.append(_nearest(means, centres))
-        both_layers += unit_means(visible, parameters) / LOOKS
+        both_layers += unit_means(visible, model) / LOOKS
     cells = torch.stack(paths).cpu().numpy()
 
     group_of_cell = _grouped(cells, len(centres))
@@ -125,6 +120,6 @@ def find_modes(model: BernoulliModel, rows: Tensor | None = None) -> Modes:
     return Modes(
         centres=centres[upload(np.flatnonzero(kept), means.device)],
         mode_of_cell=upload(np.searchsorted(groups, group_of_cell[kept]), means.device),
-        base_biases=base_with(members @ both_layers / members.sum(1, keepdim=True)),
+        base_biases=model.base_with(members @ both_layers / members.sum(1, keepdim=True)),
         anchors=visible.to(means.dtype),
     )

@@ -1,4 +1,4 @@
-"""log Z of a Bernoulli RBM: exact where it can be, else annealed both ways."""
+"""log Z: exact where it can be, else annealed both ways."""
 
 import math
 from dataclasses import dataclass
@@ -9,15 +9,14 @@ from scipy.special import logsumexp, softmax
 from torch import Tensor
 
 from fastrbm.inference.annealing import Annealer, log_mean, resampled
-from fastrbm.inference.enumeration import enumerate_states, smaller_layer_first
-from fastrbm.inference.model import BernoulliModel
+from fastrbm.inference.enumeration import log_weights_of_states
+from fastrbm.inference.model import StochasticModel
 from fastrbm.inference.modes import Modes
 from fastrbm.inference.samples import sweep_and_jump
 from fastrbm.inference.sampling import Sampler, starting_points
 from fastrbm.inference.strata import Runs, Stratum, strata_of, weighed
 from fastrbm.runtime.seeds import Purpose, generator, seed_from
 from fastrbm_kernels.precision import full_precision
-from fastrbm_kernels.state import Parameters
 
 MOST_EXACT_UNITS = 25
 # A short round of annealing shows how many steps would make the interval this narrow.
@@ -57,9 +56,9 @@ class LogPartition:
         return self.value
 
 
-def exact_log_partition(parameters: Parameters) -> LogPartition:
-    total = parameters.weight.new_tensor(-math.inf, dtype=torch.float64)
-    for block in enumerate_states(smaller_layer_first(parameters)):
+def exact_log_partition(model: StochasticModel) -> LogPartition:
+    total = model.parameters.weight.new_tensor(-math.inf, dtype=torch.float64)
+    for block in log_weights_of_states(model):
         total = torch.logaddexp(total, block.logsumexp(0))
     value = float(total)
     return LogPartition(value, lower=value, upper=value, exact=True, forward=value, reverse=value)
@@ -100,7 +99,7 @@ def _estimate(found: list[Runs], steps: int, model_samples: Tensor | None = None
 
 @full_precision()
 def annealed_log_partition(
-    model: BernoulliModel, modes: Modes, chains: int, steps: int | None, seed: int
+    model: StochasticModel, modes: Modes, chains: int, steps: int | None, seed: int
 ) -> LogPartition:
     """Anneals the whole model, and each of its modes. Those serve if they find more mass, or leave much less doubt.
 

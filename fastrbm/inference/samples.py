@@ -1,4 +1,4 @@
-"""Samples of a Bernoulli RBM, in which each mode has the share that the model gives it."""
+"""Samples in which each mode has the share that the model gives it."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fastrbm.inference.annealing import Annealer, resampled
-from fastrbm.inference.model import BernoulliModel
+from fastrbm.inference.enumeration import is_enumerable
+from fastrbm.inference.model import StochasticModel
 from fastrbm.inference.modes import Modes
 from fastrbm.inference.sampling import Sampler, starting_points
 from fastrbm.inference.strata import Runs, glanced_at, hopeful_shares, shares_of, strata_of, weighed_closely
@@ -36,12 +37,12 @@ def sweep_and_jump(sampler: Sampler, visible: Tensor, sweeps: int, modes: Modes)
     go_down = sampler.choose_way_down(len(visible), len(starts))
     for index in sampler.rounds(len(starts), visible, SWEEPS_BETWEEN_JUMPS):
         length = min(SWEEPS_BETWEEN_JUMPS, sweeps - starts[index])
-        hidden = run_sweeps(operation, visible, sampler.parameters, sampler.rng, length)[0]
+        hidden = run_sweeps(operation, visible, sampler.parameters, sampler.rng, length)[0].bool()
         jump(hidden)
         visible.copy_(go_down(hidden))
 
 
-def _weighed_modes(model: BernoulliModel, modes: Modes, seed: int) -> list[Runs]:
+def _weighed_modes(model: StochasticModel, modes: Modes, seed: int) -> list[Runs]:
     """Empty if there is one mode, or if the training chains know the shares better than annealing can tell them."""
     if len(modes.base_biases) == 1:
         return []
@@ -63,11 +64,16 @@ def _resampled(found: list[Runs], count: int, random: np.random.Generator) -> Te
 
 @full_precision()
 def sample(
-    model: BernoulliModel, find_modes: Callable[[], Modes], count: int, sweeps: int | None, temperatures: int, seed: int
+    model: StochasticModel,
+    find_modes: Callable[[], Modes],
+    count: int,
+    sweeps: int | None,
+    temperatures: int,
+    seed: int,
 ) -> Tensor:
-    """Bool visible states on the host. They are exact if a layer is small and no way of sweeping was asked for."""
+    """Visible states on the host. They are exact if a layer is small and no way of sweeping was asked for."""
     weight = model.parameters.weight
-    if min(weight.shape) <= MOST_EXACT_UNITS and sweeps is None and temperatures == 1:
+    if is_enumerable(model, MOST_EXACT_UNITS) and sweeps is None and temperatures == 1:
         return Sampler(model, seed).exact(count).cpu()
     sweeps = sweeps or DEFAULT_SWEEPS
     at_once = max(_VALUES_AT_ONCE[weight.device.type] // (max(weight.shape) * temperatures), 16)

@@ -1,4 +1,4 @@
-"""Chains of a Bernoulli RBM: where they start, and exact draws, Gibbs sweeps and parallel tempering."""
+"""Chains of an RBM: where they start, and exact draws, Gibbs sweeps and parallel tempering."""
 
 from collections.abc import Callable, Iterator
 
@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fastrbm import ops
 from fastrbm.inference.annealing import Annealer, resampled
-from fastrbm.inference.enumeration import bits_of, enumerate_states, smaller_layer_first
-from fastrbm.inference.model import BernoulliModel
+from fastrbm.inference.enumeration import bits_of, enumerates_hidden, log_weights_of_states
+from fastrbm.inference.model import StochasticModel
 from fastrbm.inference.sweeps import checked_sweeps_job, run_sweeps
 from fastrbm.inference.tempering import Exchange
 from fastrbm.runtime.devices import upload
@@ -26,12 +26,22 @@ class Sampler:
     States that can only be 0 or 1 should be bool, which the fastest kernels need.
     """
 
-    def __init__(self, model: BernoulliModel, seed: int, repeats: int = 1) -> None:
+    def __init__(self, model: StochasticModel, seed: int, repeats: int = 1) -> None:
+        self.model = model
         self.parameters = model.parameters
+        self.units = model.units
         self.precision = model.precision
         self.repeats = repeats
         self.rng = ops.random_state(seed, model.parameters.weight.device)
         self.random = np.random.default_rng(seed)
+
+    def invert(self, quantiles: Callable[[Tensor], Tensor], chains: int, columns: int) -> Tensor:
+        """This and `sample` serve draws that no kernel makes."""
+        uniforms = self.random.random((chains, columns), np.float32).clip(min=2**-24)
+        return quantiles(upload(uniforms, self.rng.device))
+
+    def sample(self, probabilities: Tensor) -> Tensor:
+        return self.invert(lambda uniforms: uniforms.lt_(probabilities), *probabilities.shape)
 
     def choose(
         self,
@@ -43,7 +53,9 @@ class Sampler:
         tempered: bool = False,
         clamped: bool = False,
     ) -> Operation:
-        job = checked_sweeps_job(parameters, chains, dtype, self.precision, tempered=tempered, clamped=clamped)
+        job = checked_sweeps_job(
+            parameters, chains, dtype, self.precision, tempered=tempered, clamped=clamped, units=self.units
+        )
         return select.choose(job, planned_steps=sweeps * self.repeats).run
 
     def choose_jumps(
@@ -51,12 +63,17 @@ class Sampler:
     ) -> Callable[[Tensor], Tensor]:
         """A function that offers each of so many chains a jump. It moves their bool hidden states in place."""
         weight, highest = self.parameters.weight, self.precision == "highest"
-        job = jumps_job(weight, anchors.dtype, len(anchors), chains, highest, clamped=given is not None)
+        job = jumps_job(
+            weight, anchors.dtype, len(anchors), chains, highest, clamped=given is not None, units=self.units
+        )
         operation = select.choose(job, planned_steps=times * self.repeats).run
         return lambda hidden: operation(hidden, anchors, self.parameters, self.rng, 0, given, 0)
 
     def choose_way_down(self, chains: int, times: int = 1) -> Callable[[Tensor], Tensor]:
         """A function that draws visible states, given the bool hidden ones of so many chains."""
+        if not self.model.is_binary:
+            units, sums = self.units, self.parameters.visible_sums
+            return lambda hidden: units.draw(sums(hidden.float()), self).to(units.state_type)
         swapped = self.parameters.swapped()
         operation = self.choose(swapped, chains, torch.bool, sweeps=times)
         return lambda hidden: run_sweeps(operation, hidden.clone(), swapped, self.rng, 1)[0]
@@ -73,10 +90,10 @@ class Sampler:
         return run_sweeps(operation, visible, self.parameters, self.rng, sweeps)[0]
 
     def advanced(self, rows: Tensor, sweeps: int) -> Tensor:
-        """New bool states, `sweeps` on from `rows`, which may hold probabilities."""
-        dtype = torch.bool if rows.dtype == torch.bool else torch.float32
+        """New states, `sweeps` on from `rows`. Those of a Bernoulli RBM may hold probabilities."""
+        dtype = torch.float32 if self.model.is_binary and rows.dtype != torch.bool else self.units.state_type
         visible = rows.to(dtype, copy=True, memory_format=torch.contiguous_format)
-        if dtype != torch.bool:
+        if dtype != self.units.state_type:
             self.sweep(visible, 1)
             visible = visible.bool()
             sweeps -= 1
@@ -88,12 +105,12 @@ class Sampler:
         return self.choose_way_down(len(hidden))(hidden.bool())
 
     def exact(self, count: int) -> Tensor:
-        """Independent draws, by enumerating the smaller layer."""
-        oriented = smaller_layer_first(self.parameters)
-        chances = torch.cat(list(enumerate_states(oriented))).softmax(0).cpu().numpy()
+        """Independent draws, by enumerating a layer."""
+        of_hidden = enumerates_hidden(self.model)
+        chances = torch.cat(list(log_weights_of_states(self.model))).softmax(0).cpu().numpy()
         numbers = upload(self.random.choice(len(chances), count, p=chances), self.rng.device)
-        states = bits_of(numbers, len(oriented.weight)).bool()
-        return states if oriented is self.parameters else self.visible_from(states)
+        states = bits_of(numbers, self.parameters.weight.shape[of_hidden]).bool()
+        return self.visible_from(states) if of_hidden else states
 
     def tempered(self, visible: Tensor, base_bias: Tensor, sweeps: int, rungs: int) -> Tensor:
         ladders = visible[:, None, :].repeat(1, rungs, 1)
@@ -105,7 +122,7 @@ class Sampler:
         return ladders[:, 0]
 
 
-def starting_points(model: BernoulliModel, count: int, seed: int) -> Tensor:
+def starting_points(model: StochasticModel, count: int, seed: int) -> Tensor:
     """Visible states near the model's distribution: from its training chains, or else by annealing."""
     if model.chains is not None:
         sampler = Sampler(model, seed)

@@ -8,7 +8,7 @@ from scipy.special import logsumexp, softmax
 from torch import Tensor
 
 from fastrbm.inference.annealing import Annealer, as_kernels_see, log_mean
-from fastrbm.inference.model import BernoulliModel
+from fastrbm.inference.model import StochasticModel
 from fastrbm.inference.modes import Modes
 from fastrbm.runtime.seeds import seed_from
 
@@ -55,7 +55,7 @@ class Runs(NamedTuple):
         return max(self.error**2, math.expm1(min(self.spread, 50)) / len(self.ends))
 
 
-def strata_of(model: BernoulliModel, modes: Modes, seeds: np.random.Generator) -> list[Stratum]:
+def strata_of(model: StochasticModel, modes: Modes, seeds: np.random.Generator) -> list[Stratum]:
     rounded = as_kernels_see(model)
     return [
         Stratum(Annealer(model._replace(base_bias=base_bias), seed_from(seeds), rounded), modes, number)

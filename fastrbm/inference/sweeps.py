@@ -10,6 +10,7 @@ from fastrbm.runtime.pacing import paced, steps_between_waits
 from fastrbm_kernels.job import Job, sweeps_job
 from fastrbm_kernels.route import Operation
 from fastrbm_kernels.state import Parameters, Tempering
+from fastrbm_kernels.units import StochasticUnits
 
 
 def checked_sweeps_job(
@@ -20,6 +21,7 @@ def checked_sweeps_job(
     *,
     tempered: bool = False,
     clamped: bool = False,
+    units: StochasticUnits | None = None,
 ) -> Job:
     """A route checks nothing, so what no route can take is refused here. Both layers' states have `dtype`."""
     check_choice("precision", precision, PRECISIONS)
@@ -34,6 +36,7 @@ def checked_sweeps_job(
         highest=precision == "highest",
         tempered=tempered,
         clamped=clamped,
+        units=units,
     )
 
 

@@ -1,4 +1,4 @@
-"""Shifts a trained Bernoulli RBM's visible bias, so that each of its modes has the share that it has in the data.
+"""Shifts a trained RBM's visible bias, so that each of its modes has the share that it has in the data.
 
 Where a wide hidden layer holds many nats inside each mode, jumps are refused and the gradient knows nothing of the
 shares. Annealing still measures them.
@@ -15,13 +15,14 @@ from scipy.special import log_softmax, softmax
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from fastrbm.inference.model import BernoulliModel
-from fastrbm.inference.modes import MOST_CELLS, STARTS, Modes, base_with, find_modes, unit_means
+from fastrbm.inference.model import StochasticModel
+from fastrbm.inference.modes import MOST_CELLS, STARTS, Modes, find_modes, unit_means
 from fastrbm.inference.strata import Runs, glanced_at, hopeful_shares, shares_of, strata_of, weighed_closely
 from fastrbm.learners.learner import Run
 from fastrbm.runtime.seeds import Purpose, generator
 from fastrbm.runtime.trees import map_tensors
 from fastrbm_kernels.state import Parameters
+from fastrbm_kernels.units import BERNOULLI, StochasticUnits
 
 # The most that a round of annealing adds to the work of training. A fine round may take more where jumps are refused.
 _ROUGH_SHARE, _FINE_SHARE, _FINE_SHARE_WITHOUT_JUMPS = 0.01, 0.04, 0.15
@@ -44,7 +45,7 @@ class _Survey(NamedTuple):
     least_likeness: Tensor  # for each mode, of a state that is no stray
 
 
-def _survey(model: BernoulliModel, run: Run, found: list[Runs]) -> _Survey:
+def _survey(model: StochasticModel, run: Run, found: list[Runs]) -> _Survey:
     data, rows = run.data, run.data.probe(run.timeline)[0]
     heavy = [runs.ends[runs.log_weights.topk(_HEAVY_RUNS).indices].to(rows.dtype) for runs in found]
     own_modes = map_tensors(Tensor.cpu, find_modes(model, torch.cat([rows[: 2 * STARTS], *heavy])))
@@ -54,10 +55,10 @@ def _survey(model: BernoulliModel, run: Run, found: list[Runs]) -> _Survey:
     if count == 1:
         return _Survey(modes, np.ones(1), least_likeness)
 
-    means, mode_of_row = unit_means(rows, model.parameters), modes.of(rows)
+    means, mode_of_row = unit_means(rows, model), modes.of(rows)
     for number in range(count):
         if len(own := means[mode_of_row == number]) >= _FEWEST_ROWS:
-            modes.base_biases[number] = base_with(own.mean(0))
+            modes.base_biases[number] = model.base_with(own.mean(0))
             likeness = own @ modes.base_biases[number]
             usual = likeness.median()
             least_likeness[number] = usual - 2 * (usual - likeness.quantile(0.1)) - _STRAY_MARGIN
@@ -65,28 +66,31 @@ def _survey(model: BernoulliModel, run: Run, found: list[Runs]) -> _Survey:
     return _Survey(modes, data_shares.cpu().numpy(), least_likeness)
 
 
-def _parts(parameters: Parameters, found: list[Runs], survey: _Survey) -> Iterator[tuple[Runs, float, np.ndarray]]:
+def _parts(model: StochasticModel, found: list[Runs], survey: _Survey) -> Iterator[tuple[Runs, float, np.ndarray]]:
     """Each with its share of the data, and its visible means.
 
     A model has too many mixtures of its modes for the search to find. Runs that end in one are parted from the rest.
     """
     for runs, share, least in zip(found, survey.data_shares, survey.least_likeness, strict=True):
-        means = unit_means(runs.ends, parameters)
+        means = unit_means(runs.ends, model)
         strays = means @ runs.stratum.annealer.base_bias < least
         own = runs.only(~strays)
         # If too few are left to weigh, the whole mode would be taken for a stray, and removed.
         for part, part_share in [(own, share), (runs.only(strays), 0.0)] if own.doubt < 1 else [(runs, share)]:
             if part.log_mass > -math.inf:
-                visible_means = means[part.log_weights > -math.inf, : len(parameters.weight)].mean(0)
+                visible_means = means[part.log_weights > -math.inf, : len(model.parameters.weight)].mean(0)
                 yield part, part_share, visible_means.double().cpu().numpy()
 
 
-def best_shift(log_masses: np.ndarray, means: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, float]:
+def best_shift(
+    log_masses: np.ndarray, means: np.ndarray, shares: np.ndarray, units: StochasticUnits = BERNOULLI
+) -> tuple[np.ndarray, float]:
     """The shift of the bias that most raises the likelihood, to second order, and its gain in nats.
 
     A shift adds its product with a mode's means to the mode's log mass, and costs half its variance inside the modes.
     """
-    deviations = np.sqrt(shares @ (means * (1 - means)) + _LEAST_VARIANCE)
+    deviations = np.sqrt(shares @ units.variance(torch.from_numpy(means)).numpy() + _LEAST_VARIANCE)
+    deviations[units.squares] = np.inf  # a precision must stay within its bounds
     left, lengths, axes = np.linalg.svd((means - shares @ means) / deviations, full_matrices=False)
     effects = left * lengths
 
@@ -98,17 +102,17 @@ def best_shift(log_masses: np.ndarray, means: np.ndarray, shares: np.ndarray) ->
     return best.x @ axes / deviations, loss(0 * best.x)[0] - best.fun
 
 
-def _shift(parameters: Parameters, found: list[Runs], survey: _Survey) -> tuple[np.ndarray, float]:
+def _shift(model: StochasticModel, found: list[Runs], survey: _Survey) -> tuple[np.ndarray, float]:
     """`best_shift`, or none if the annealing was too rough to act on."""
-    no_shift = np.zeros(len(parameters.weight)), 0.0
-    parts = list(_parts(parameters, found, survey))
+    no_shift = np.zeros(len(model.parameters.weight)), 0.0
+    parts = list(_parts(model, found, survey))
     if sum(share for runs, share, _ in parts if runs.doubt < 1) < 0.5:
         return no_shift
     log_masses, doubts = np.array([(runs.log_mass, runs.doubt) for runs, _, _ in parts]).T
     shares, means = np.array([share for _, share, _ in parts]), np.stack([means for _, _, means in parts])
     # Annealing seldom finds much more mass than there is, so even a rough estimate can show that a mode has too much.
     usable = (doubts < 1) | (softmax(log_masses) > shares)
-    shift, gain = best_shift(log_masses[usable], means[usable], shares[usable] / shares[usable].sum())
+    shift, gain = best_shift(log_masses[usable], means[usable], shares[usable] / shares[usable].sum(), model.units)
     return (shift, gain) if gain > _SIGNIFICANCE * shares[usable] @ doubts[usable].clip(max=1) / 2 else no_shift
 
 
@@ -117,7 +121,7 @@ def worth_balancing(updates: int, parameters: Parameters) -> bool:
     return updates >= (50 if parameters.weight.numel() <= 2**18 else 1000)
 
 
-def balanced(model: BernoulliModel, run: Run, work: float, jumps_serve: bool) -> Parameters:
+def balanced(model: StochasticModel, run: Run, work: float, jumps_serve: bool) -> Parameters:
     """All ranks call this, and get the same result. `work` is the training's, in sweeps of single chains."""
     # A search that finds very many modes has missed others, and then jumps know the shares better.
     most_modes = MOST_CELLS // 2 if jumps_serve else MOST_CELLS
@@ -134,7 +138,7 @@ def balanced(model: BernoulliModel, run: Run, work: float, jumps_serve: bool) ->
         found = glanced_at(strata) if is_rough else found
         shares = np.maximum(survey.data_shares, hopeful_shares(found) if is_rough else shares_of(found))
         found = weighed_closely(strata, found, shares, work * (_ROUGH_SHARE if is_rough else fine_share))
-        shift, gain = run.data.ranks.gather(_shift(model.parameters, found, survey))[0]
+        shift, gain = run.data.ranks.gather(_shift(model, found, survey))[0]
         bias = model.parameters.visible_bias
         model = model._replace(
             parameters=model.parameters._replace(visible_bias=bias + torch.from_numpy(shift).to(bias))

@@ -1,4 +1,4 @@
-"""Notices when a Bernoulli RBM's training collapses, and takes it back to its last good state at a lower rate.
+"""Notices when training by persistent chains collapses, and takes it back to its last good state at a lower rate.
 
 The decision is made on the device, so that it costs no wait.
 """
@@ -9,7 +9,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from fastrbm.inference.likelihood import pseudo_likelihood
+from fastrbm.inference.model import StochasticModel
+from fastrbm.inference.pseudo_likelihood import alternatives_of, pseudo_likelihood
 from fastrbm.runtime.ranks import Ranks
 from fastrbm_kernels.state import Parameters
 from fastrbm_kernels.units import BERNOULLI
@@ -23,12 +24,27 @@ FEWEST_ROWS = 16
 MOST_ROWS = 256
 
 
-def quick_scores(rows: Tensor, parameters: Parameters) -> Tensor:
-    return pseudo_likelihood(BERNOULLI.encode(rows[:MOST_ROWS]), parameters, most_units=8)
+def sampled_scores(rows: Tensor, model: StochasticModel, flips: int, has_missing: bool) -> Tensor:
+    """Each row's pseudo-likelihood, for about the work of flipping so many of its binary units."""
+    states = torch.where(rows.isnan(), rows, BERNOULLI.encode(rows)) if has_missing else BERNOULLI.encode(rows)
+    columns = max(flips // max(alternatives_of(model.units) // 4, 1), 1)
+    return pseudo_likelihood(states if model.is_binary else rows, model, columns, has_missing)
 
 
-def independent_columns(base_bias: Tensor) -> Parameters:
-    return Parameters(base_bias.new_zeros(len(base_bias), 1), base_bias, base_bias.new_zeros(1))
+class Judge(NamedTuple):
+    """Scores parameters on a few training rows."""
+
+    rows: Tensor
+    model: StochasticModel
+    has_missing: bool
+
+    def scores(self, parameters: Parameters) -> Tensor:
+        return sampled_scores(self.rows[:MOST_ROWS], self.model._replace(parameters=parameters), 8, self.has_missing)
+
+    def scores_of_independent_columns(self) -> Tensor:
+        assert self.model.base_bias is not None
+        bias = self.model.base_bias[: self.rows.shape[1]]
+        return self.scores(Parameters(bias.new_zeros(len(bias), 1), bias, bias.new_zeros(1)))
 
 
 def checks_between(first: int, last: int) -> set[int]:
@@ -50,18 +66,16 @@ class Guard(NamedTuple):
     def rate_factor(self) -> Tensor:
         return torch.pow(SLOWDOWN, self.collapses)
 
-    def check(
-        self, models: Sequence[Parameters], rows: Tensor, base_bias: Tensor, has_prior: bool, ranks: Ranks
-    ) -> None:
+    def check(self, models: Sequence[Parameters], judge: Judge, has_prior: bool, ranks: Ranks) -> None:
         """Judges the first of `models`. After a collapse, all of them become the best parameters."""
-        if len(rows) < FEWEST_ROWS:
+        if len(judge.rows) < FEWEST_ROWS:
             return
         # The best are scored again, because a stream's rows change.
-        latest, best = quick_scores(rows, models[0]), quick_scores(rows, self.best)
-        floor = quick_scores(rows, independent_columns(base_bias))
+        latest, best = judge.scores(models[0]), judge.scores(self.best)
+        floor = judge.scores_of_independent_columns()
         losses = best - latest
         may_lose = 1.0 if has_prior else LOST_GAIN  # a prior may rightly cost all of the gain
-        allowed = may_lose * (best - floor).mean().clamp(min=0) - LOST_SCORE * floor.mean()
+        allowed = may_lose * (best - floor).mean().clamp(min=0) + LOST_SCORE * floor.mean().abs()
         noise = 3 * losses.std() / len(losses) ** 0.5
         verdicts = torch.stack([losses.mean() > allowed.maximum(noise), losses.mean() > 0])
         collapsed, fell = ranks.max(verdicts.to(losses.dtype))

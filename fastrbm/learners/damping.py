@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastrbm.inference.products import hidden_sums
 from fastrbm_kernels.state import Parameters
-from fastrbm_kernels.units import BERNOULLI
+from fastrbm_kernels.units import BERNOULLI, StochasticUnits
 
 # However stiff a direction is, the updates move along it by at most this share of a Newton step.
 NEWTON_SHARE = 0.4
@@ -23,7 +23,10 @@ class Damper:
     The curvature is the covariance of some rows' centred statistics. It has their rank, so one small system serves.
     """
 
-    def __init__(self, parameters: Parameters, rows: Tensor) -> None:
+    def __init__(self, parameters: Parameters, rows: Tensor, units: StochasticUnits = BERNOULLI) -> None:
+        if units.squares.stop:  # they have no weights, and their precisions are not stiff
+            rows = rows.clone()
+            rows[:, units.squares].zero_()
         self.before, self.rows = Parameters._make(tensor.clone() for tensor in parameters), rows
         self.hidden = BERNOULLI.mean(hidden_sums(rows, parameters))
         self.means = rows.mean(0), self.hidden.mean(0)

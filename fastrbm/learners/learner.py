@@ -43,6 +43,7 @@ class Settings(ABC):
     """The fields have the names of the estimator's parameters. An impossible value raises ValueError."""
 
     unit_interval: ClassVar[bool] = False  # whether the data must lie in [0, 1]
+    takes_missing: ClassVar[bool] = False  # whether they may hold NaN
 
     batch_size: int | str
     n_iter: int | str

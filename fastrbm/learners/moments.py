@@ -18,9 +18,9 @@ class Moments(NamedTuple):
 
 def merged(earlier: Moments | None, chunk: Summary) -> Moments:
     if earlier is None:
-        return Moments(chunk.mean, chunk.variance, torch.full_like(chunk.mean, chunk.rows))
+        return Moments(chunk.mean, chunk.variance, chunk.rows)
     rows = earlier.rows + chunk.rows
-    share = chunk.rows / rows
+    share = (chunk.rows / rows).nan_to_num_()  # a column may have been missing throughout
     shift = chunk.mean - earlier.mean
     variance = earlier.variance.lerp(chunk.variance, share) + share * (1 - share) * shift.square()
     return Moments(earlier.mean + share * shift, variance, rows)

@@ -1,4 +1,4 @@
-"""The Bernoulli RBM's learner: persistent contrastive divergence, with a weighted average of the chains' statistics."""
+"""The learner of RBM and BernoulliRBM: persistent chains, with a weighted average of their statistics."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,12 +10,12 @@ from torch.nn.functional import pad
 
 from fastrbm import ops
 from fastrbm.data.checks import cosines
-from fastrbm.errors import is_auto
+from fastrbm.data.schema import Kinds, Schema, check_kinds, visible_units
+from fastrbm.errors import check_number, is_auto
 from fastrbm.inference.layer import Layer
-from fastrbm.inference.likelihood import pseudo_likelihood
-from fastrbm.inference.model import BernoulliModel
+from fastrbm.inference.model import StochasticModel
 from fastrbm.inference.sampling import Sampler, starting_points
-from fastrbm.learners.collapse import Guard, independent_columns, quick_scores
+from fastrbm.learners.collapse import Guard, Judge, sampled_scores
 from fastrbm.learners.learner import Learner, Run, Stepper, same_shapes
 from fastrbm.learners.moments import Moments, merged
 from fastrbm.learners.pcd_schedules import PcdSchedules
@@ -25,7 +25,7 @@ from fastrbm.runtime import edits
 from fastrbm.runtime.devices import upload
 from fastrbm.runtime.seeds import Purpose, generator
 from fastrbm_kernels.state import Parameters
-from fastrbm_kernels.units import BERNOULLI
+from fastrbm_kernels.units import BERNOULLI, StochasticUnits
 
 
 class Chains(NamedTuple):
@@ -37,8 +37,8 @@ class Chains(NamedTuple):
     data_mean: Tensor
 
 
-def _base_bias(moments: Moments) -> Tensor:
-    return BERNOULLI.bias_for(moments.mean, moments.rows).float()
+def _base_bias(moments: Moments, units: StochasticUnits) -> Tensor:
+    return units.bias_for(moments.mean, moments.rows).float()
 
 
 def _new_chains(hidden: Tensor, parameters: Parameters, moments: Moments, seed: int) -> Chains:
@@ -53,13 +53,15 @@ class PcdSettings(PcdSchedules):
         weight = starting_weight(run, from_data=self.chains_jump)
         moments = merged(None, run.data.summaries[0])
         # These leave the visible units at their base rates and the hidden ones at a half.
-        visible_bias = _base_bias(moments) - weight.sum(1) / 2
+        visible_bias = _base_bias(moments, run.data.units) - weight.sum(1) / 2
         hidden_bias = -(weight * moments.mean.float()[:, None]).sum(0)
         parameters = Parameters(weight, visible_bias, hidden_bias)
 
         shape = (self.chain_count(run.timeline.batch_size), hidden)
         coins = upload(generator(seed, Purpose.START, 1).integers(2, size=shape, dtype=bool), weight.device)
-        learner = PcdLearner(parameters, moments=moments, chains=_new_chains(coins, parameters, moments, seed))
+        learner = PcdLearner(
+            parameters, schema=run.data.schema, moments=moments, chains=_new_chains(coins, parameters, moments, seed)
+        )
         learner.publish()
         return learner
 
@@ -67,10 +69,25 @@ class PcdSettings(PcdSchedules):
         return PcdLearner(parameters)
 
 
+@dataclass(frozen=True)
+class MixedSettings(PcdSettings):
+    unit_interval = False
+
+    columns: Kinds
+    identity: float | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_kinds(self.columns)
+        if self.identity is not None:
+            check_number("identity", self.identity, "(0, 1]")
+
+
 @dataclass(eq=False, kw_only=True)
 class PcdLearner(Learner):
     divergence_cure = "Lower learning_rate or leave it at 'auto', and raise beta or gibbs_steps."
 
+    schema: Schema | None = None  # of an RBM's columns
     moments: Moments | None = None
     chains: Chains | None = None
     unaveraged: Parameters | None = None  # with averaging, what the updates change; `parameters` is their average
@@ -82,15 +99,19 @@ class PcdLearner(Learner):
     earlier_draws: int = 0  # unseeded sampling calls that its file counted, after which their sequence goes on
 
     @property
-    def layer(self) -> Layer:
-        return Layer(self.parameters, BERNOULLI, BERNOULLI)
+    def units(self) -> StochasticUnits:
+        return visible_units(self.schema)
 
-    def model(self, precision: str, trained: bool = False) -> BernoulliModel:
+    @property
+    def layer(self) -> Layer:
+        return Layer(self.parameters, self.units, BERNOULLI)
+
+    def model(self, precision: str, trained: bool = False) -> StochasticModel:
         """Chains that have not been `trained` are coin flips, which say nothing of the model."""
         hidden = len(self.parameters.hidden_bias)
-        base_bias = None if self.moments is None else pad(_base_bias(self.moments), (0, hidden))
+        base_bias = None if self.moments is None else pad(_base_bias(self.moments, self.units), (0, hidden))
         chains = self.chains.hidden if trained and self.chains is not None else None
-        return BernoulliModel(self.parameters, precision, base_bias, chains)
+        return StochasticModel(self.parameters, precision, base_bias, chains, self.units)
 
     def assign(self, parameters: Parameters) -> "PcdLearner":
         return (
@@ -112,7 +133,9 @@ class PcdLearner(Learner):
             seed = run.timeline.seed
             model = self.model(settings.precision)
             visible = starting_points(model, settings.chain_count(run.timeline.batch_size), seed)
-            self.chains = _new_chains(Sampler(model, seed).sweep(visible, 1), self.parameters, self.moments, seed)
+            self.chains = _new_chains(
+                Sampler(model, seed).sweep(visible, 1).bool(), self.parameters, self.moments, seed
+            )
             return
         hidden = self.chains.hidden
         if not is_auto(settings.n_chains) and settings.n_chains != len(hidden):
@@ -145,18 +168,19 @@ class PcdLearner(Learner):
     def row_scores(self, rows: list[Tensor], training_rows: int, care: int = 1) -> Tensor:
         hidden = self.parameters.weight.shape[1]
         flips = min(max(training_rows // 4, 2**18 // hidden, 2048), 16384)  # each costs a pass over the hidden units
-        return pseudo_likelihood(
-            BERNOULLI.encode(rows[0]), self.parameters, most_units=max(care * flips // len(rows[0]), 1)
-        )
+        return sampled_scores(rows[0], self.model("auto"), care * flips // len(rows[0]), bool(rows[0].isnan().any()))
 
     def figures(self, run: Run, training_score: float | None) -> dict[str, float]:
         rows = run.data.scored_rows(run.timeline)
         if training_score is None:
             training_score = float(self.row_scores(rows, training_rows=0).mean())  # roughly: nothing is decided by it
-        return {"error": float(self.layer.squared_errors(rows[0]).mean()), "pseudo_likelihood": training_score}
+        errors = self.layer.squared_errors(run.data.with_means(rows[0]))
+        return {"error": float(errors.mean()), "pseudo_likelihood": training_score}
+
+    def judge(self, run: Run) -> Judge:
+        return Judge(run.data.holed_probe(run.timeline)[0], self.model("auto"), run.data.has_missing)
 
     def is_worse_than_the_mean(self, run: Run) -> bool:
-        assert self.moments is not None
-        rows = run.data.probe(run.timeline)[0]
-        floor = quick_scores(rows, independent_columns(_base_bias(self.moments)))
-        return not float(quick_scores(rows, self.parameters).mean()) >= 1.02 * float(floor.mean())
+        judge = self.judge(run)
+        floor = float(judge.scores_of_independent_columns().mean())
+        return not float(judge.scores(self.parameters).mean()) >= floor - 0.02 * abs(floor)

@@ -35,6 +35,7 @@ def _tabulate(name: str, schedule: Callable[[float], float], fractions: np.ndarr
 @dataclass(frozen=True)
 class PcdSchedules(Settings):
     unit_interval = BERNOULLI.in_unit_interval
+    takes_missing = True
 
     n_components: int
     learning_rate: Schedule | str

@@ -1,4 +1,4 @@
-"""Where a Bernoulli RBM's weights start."""
+"""Where the weights of an RBM with persistent chains start."""
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ def starting_weight(run: Run, from_data: bool) -> Tensor:
     weight = random_weight(run, deviation)
     if from_data and (run.data.planned_steps(run.timeline) or FEWEST_UPDATES) >= FEWEST_UPDATES:
         rows = run.data.probe(run.timeline)[0].cpu().double().numpy()
+        rows[:, run.data.units.squares] = 0
         axes = run.data.ranks.gather(_principal_axes(rows, min(hidden, MOST_AXES)))[0]
         weight[:, : len(axes)] = torch.from_numpy(axes.T).to(weight)
-    return weight
+    return run.data.units.centred(weight)

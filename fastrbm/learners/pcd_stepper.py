@@ -1,4 +1,4 @@
-"""Takes a Bernoulli RBM's updates, with the jumps, exchanges, averages and checks between their launches."""
+"""Takes updates from persistent chains, with the jumps, exchanges, averages and checks between their launches."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastrbm.data.feed import Segment
 from fastrbm.data.shuffle import Batching
+from fastrbm.errors import is_auto
 from fastrbm.inference.sampling import Sampler
 from fastrbm.inference.sweeps import checked_sweeps_job
 from fastrbm.inference.tempering import Exchange
@@ -33,6 +34,8 @@ GOOD_ACCEPTANCE = 0.2
 # The automatic prior is never narrower than a normal distribution with this variance.
 _LEAST_PRIOR_VARIANCE = 0.1
 _PRIOR_MARGIN = 2.5
+# The automatic rate suits Gaussian columns whose correlation matrix has up to this norm.
+_MOST_STIFFNESS = 6.0
 # The multiples of this, less their whole parts, are spread evenly whichever of them are taken.
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
@@ -63,23 +66,39 @@ class PcdStepper(Stepper):
             rule=settings.update_rule(automatic_l2=1.0),  # which may come on at any check
             highest=settings.precision == "highest",
             distributed=self.ranks.size > 1,
+            units=learner.units,
+            fills=run.data.has_missing,
         )
+        self.products = job._replace(rule=UpdateRule(settings.sweeps * settings.n_temperatures)).products
         updates = run.data.planned_steps(run.timeline)
         learner.route, self.update = run.choose_route(job, learner.route, updates)
         if settings.chains_jump:
-            job = jumps_job(whole.weight, torch.float32, ANCHORS + SCOUTS, chain_count, job.highest)
+            job = jumps_job(
+                whole.weight, torch.float32, ANCHORS + SCOUTS, chain_count, job.highest, units=learner.units
+            )
             jumps = updates and updates // JUMP_EVERY
             learner.jump_route, self.offer_jumps = run.choose_route(job, learner.jump_route, jumps)
         self.exchange = self._exchange(run) if settings.n_temperatures > 1 else None
-        self.products = 3 + 2 * settings.sweeps * settings.n_temperatures
         self.settling_share = SETTLING_SHARE * settings.settles
+        self.gaussian_slowdown = self._gaussian_slowdown()
         self.rows = max(run.timeline.batch_size, chain_count)
+
+    def _gaussian_slowdown(self) -> Tensor | None:
+        """Gaussian columns that move together make a stiff direction, along which nothing bounds an overshoot."""
+        gaussian = self.learner.units.squares.start
+        if not (gaussian and is_auto(self.settings.learning_rate)):
+            return None
+        rows = self.data.probe(self.timeline)[0][:256, :gaussian]
+        stiffness = torch.linalg.matrix_norm(rows @ rows.T) / len(rows)
+        return (_MOST_STIFFNESS / stiffness).clamp(max=1) ** 0.75
 
     def _exchange(self, run: Run) -> Exchange:
         learner, hidden, rungs = self.learner, self.chains.hidden, self.settings.n_temperatures
         model = learner.model(self.settings.precision)
         own_states = self.ranks.most_chains_a_rank(len(hidden)) * rungs
-        job = checked_sweeps_job(model.parameters, own_states, hidden.dtype, model.precision, tempered=True)
+        job = checked_sweeps_job(
+            model.parameters, own_states, model.units.state_type, model.precision, tempered=True, units=model.units
+        )
         learner.tempering_route, operation = run.choose_route(job, learner.tempering_route, planned_steps=None)
         if learner.ladders is None or learner.ladders.shape[:2] != (len(hidden), rungs):
             visible = Sampler(model, run.timeline.seed).visible_from(hidden)
@@ -150,16 +169,16 @@ class PcdStepper(Stepper):
     def _check_for_collapse(self, guard: Guard) -> None:
         learner = self.learner
         models = [learner.parameters] if learner.unaveraged is None else [learner.parameters, learner.unaveraged]
-        base_bias = learner.model(self.settings.precision).base_bias
-        assert base_bias is not None
         self.checked_queued_steps = True
         has_prior = bool(self.rule.l1 or self.rule.l2)
-        guard.check(models, self.data.probe(self.timeline)[0], base_bias[: self.data.visible], has_prior, self.ranks)
+        guard.check(models, learner.judge(Run(self.data, self.timeline)), has_prior, self.ranks)
 
     def advance(self, segment: Segment, fractions: np.ndarray, steps_done: int) -> Tensor:
         learner, guard = self.learner, self.learner.guard
         schedules = self.settings.rates_and_betas(self.timeline, len(self.chains.hidden), fractions, steps_done)
         planned_rates, betas = upload(schedules, segment.order.device)
+        if self.gaussian_slowdown is not None:
+            planned_rates = planned_rates * self.gaussian_slowdown
         rates = planned_rates if guard is None else planned_rates * guard.rate_factor
         batching = Batching(len(segment.order), segment.steps)
         rule, applied = self.rule, []
@@ -173,7 +192,9 @@ class PcdStepper(Stepper):
 
             places = launch.places
             if self.settings.damps(self.timeline):
-                self.damper = self.damper or Damper(moving, self._anchors(launch.first_step // DAMP_EVERY + 1))
+                self.damper = self.damper or Damper(
+                    moving, self._anchors(launch.first_step // DAMP_EVERY + 1), learner.units
+                )
                 self.damper.limit(rates[places])
             order = segment.order[batching.start(places.start) : batching.start(places.stop)]
             batches = (segment.data[0], order, rates[places], betas[places])

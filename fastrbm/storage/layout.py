@@ -1,12 +1,13 @@
 """Every name in a model file. Fields may be renamed freely, but these strings never change."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fastrbm.data.schema import Schema
 from fastrbm.learners.adaptive import AdaptiveLearner
 from fastrbm.learners.collapse import Guard
 from fastrbm.learners.learner import Learner
@@ -120,6 +121,7 @@ def _read_relu_layer(facts: Json, tensors: Tensors) -> dict[str, Any]:
 
 def _write_pcd(learner: PcdLearner) -> tuple[Json, dict[str, Any]]:
     facts = {
+        "columns": learner.schema and learner.schema.to_dict(),
         "signature": learner.signature,
         "tempering_route": learner.tempering_route,
         "jump_route": learner.jump_route,
@@ -144,6 +146,7 @@ def _read_pcd(facts: Json, tensors: Tensors) -> dict[str, Any]:
         chains = Chains(statistics=Parameters(**_fields(tensors, _STATISTICS)), **_fields(tensors, _CHAINS))
     return {
         "moments": _moments(tensors.get("moments")),
+        "schema": Schema.from_dict(facts["columns"]) if "columns" in facts else None,
         "chains": chains,
         "unaveraged": Parameters(**_fields(tensors, _UNAVERAGED)) if "live.weight" in tensors else None,
         "guard": guard,
@@ -178,6 +181,7 @@ _KINDS = {
         PcdLearner, _write_pcd, _read_pcd, best=("best.weight", "best.visible_bias", "best.hidden_bias")
     ),
 }
+_KINDS["RBM"] = _KINDS["BernoulliRBM"]
 _STACK = "DeepBeliefNetwork"
 
 
@@ -229,6 +233,10 @@ def describe(model: SavedModel, tensors: Tensors, prefix: str = "") -> Json:
             return {"estimator": describe(value, tensors, f"{prefix}{name}/")}
         if isinstance(value, list):
             return [setting(f"{name}.{index}", item) for index, item in enumerate(value)]
+        if isinstance(value, Mapping):  # as pairs, since a key may be a number
+            return {
+                "pairs": [[key.item() if isinstance(key, np.generic) else key, item] for key, item in value.items()]
+            }
         if callable(value):
             points = schedule_points(model.progress)
             table = np.array([points, [float(value(point)) for point in points.tolist()]])
@@ -253,6 +261,8 @@ def rebuild(description: Json, tensors: Tensors, prefix: str = "") -> SavedModel
     def setting(name: str, value: Any) -> Any:
         if isinstance(value, list):
             return [setting(f"{name}.{index}", item) for index, item in enumerate(value)]
+        if isinstance(value, dict) and "pairs" in value:
+            return dict(value["pairs"])
         if isinstance(value, dict) and "schedule" in value:
             return Tabulated(*tensors[value["schedule"]].numpy())
         return rebuild(value["estimator"], tensors, f"{prefix}{name}/") if isinstance(value, dict) else value

@@ -125,7 +125,7 @@ def _job(operation: str, weight: Tensor, highest: bool, visible_type: torch.dtyp
 
 
 def _mixed(units: StochasticUnits | None) -> Mixed | None:
-    return units if isinstance(units, Mixed) and (units.gaussian or units.groups) else None
+    return units if isinstance(units, Mixed) else None
 
 
 def passes_job(weight: Tensor, data_type: torch.dtype, rows: int, rule: Rule, highest: bool) -> Job:

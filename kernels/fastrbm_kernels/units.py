@@ -34,7 +34,7 @@ class Units(ABC):
 
 
 class StochasticUnits(Units):
-    """Units with a distribution: P(state | sums) = exp(-energy(state, sums) - log_normaliser(sums))."""
+    """Units with a distribution: P(state | sums) = exp(state . sums - log_normaliser(sums))."""
 
     @property
     def state_type(self) -> torch.dtype:
@@ -57,10 +57,6 @@ class StochasticUnits(Units):
     def centred(self, weight: Tensor) -> Tensor:
         """The weights in the form that training keeps."""
         return weight
-
-    def energy(self, states: Tensor, bias: Tensor) -> Tensor:
-        """For each row, under a vector of sums that is the same for all."""
-        return -(states @ bias)
 
     @abstractmethod
     def draw(self, sums: Tensor, sampler: Sampler) -> Tensor:

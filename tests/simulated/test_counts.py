@@ -49,7 +49,7 @@ def test_the_cost_of_partial_fit(model, most_waits, most_operations):
 def test_jumps_and_checks_for_collapse_add_no_wait():
     data = torch.tensor(DATA, device="cuda")
     cost(lambda: BernoulliRBM(5, n_iter=10, batch_size=4, random_state=0).fit(data))
-    modules = ("fastrbm_kernels.reference.jumps", "fastrbm.inference.likelihood", "fastrbm.learners.collapse")
+    modules = ("fastrbm_kernels.reference.jumps", "fastrbm.inference.pseudo_likelihood", "fastrbm.learners.collapse")
     assert all(so_far("operations", name) > 0 == so_far("waits", name) for name in modules)
 
 

@@ -167,7 +167,8 @@ def _check_chains(operation: Operation, maker: Maker, call: SweepsCall | Updates
         if forked := int((~same.all(1) & ~tied).sum()):
             raise Mismatch(f"{name} differs from the reference's in {forked} of {len(states)} chains")
         states.copy_(wanted_states)  # what still differs comes from a near-tie
-    _expect_state(*map(_without_gaps, (got, wanted, copied(call, exact_type))), _tolerance(job, FP16_TOLERANCE))
+    got, wanted, start = map(_without_gaps, (got, wanted, copied(call, exact_type)))
+    _expect_state(got, wanted, start, _tolerance(job, FP16_TOLERANCE))
     if job.tempered:
         result = torch.where(tied, expected, result)
     _expect_close("the result", result, expected, FP32_TOLERANCE)

@@ -87,7 +87,7 @@ def new_group(job: Job, chains: int) -> Group:
         Layer(units, new_bits(chains, units), new_bits(chains, units), zeros(chains, padded(units)))
         for units in (job.visible, job.hidden)
     )
-    columns = job.units and new_columns(job.units, chains)
+    columns = new_columns(job.units, chains) if job.units else None
     return Group(visible, hidden, new_space(chains, max(job.visible, job.hidden)), zeros(LANES, LANES), columns)
 
 

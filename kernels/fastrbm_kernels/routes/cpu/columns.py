@@ -101,7 +101,7 @@ def _turn_across(columns: Columns, sums: np.ndarray, logits: Any, block: int) ->
 
 @helper
 def _normal_quantile(columns: Columns, uniform: float) -> float:
-    nearer_end = min(uniform, np.float32(1) - uniform)
+    nearer_end: Any = min(uniform, np.float32(1) - uniform)
     if nearer_end < _TAIL:
         quantile = columns.tail_quantiles[int64(nearer_end * _UNIFORMS)]
     else:

@@ -49,7 +49,7 @@ def new_statistics(job: Job, chains: int, rows: int) -> Statistics:
         hidden_totals=zeros(vectors_for(both), padded(job.hidden)),
         batch=zeros(rows, padded(job.visible)),
         kinds=zeros(rows, dtype=np.uint8),
-        gaussian=job.units and gaussian_states(job.units, padded(chains)),
+        gaussian=gaussian_states(job.units, padded(chains)) if job.units else None,
     )
 
 

@@ -137,7 +137,9 @@ def _run(job: Job, call: UpdatesCall) -> _Updates:
         order=order,
         rates=as_array(call.rates),
         betas=as_array(call.betas),
-        model=Model(weight, logits[0].bias, logits[1].bias, *averages_and_mean, Span(squares.start, squares.stop)),
+        model=Model._make(
+            [weight, logits[0].bias, logits[1].bias, *averages_and_mean, Span(squares.start, squares.stop)]
+        ),
         logits=logits,
         chains=as_bytes(state.chains),
         rule=UpdateRule(
