@@ -10,20 +10,28 @@ import torch
 
 from fastrbm.comparison import Comparison, Sides
 from fastrbm.data.sources import open_source
+from fastrbm.estimators.rbm import RBM
 
 try:
     from matplotlib.colors import LogNorm
     from matplotlib.figure import Figure
+    from matplotlib.font_manager import FontProperties
+    from matplotlib.patches import PathPatch
+    from matplotlib.textpath import TextPath
     from matplotlib.ticker import MaxNLocator
+    from matplotlib.transforms import Affine2D
 except ImportError as error:
     raise ImportError("Pictures need matplotlib: pip install matplotlib, or install fastrbm's plot extra.") from error
 
-__all__ = ["comparison", "curves", "filters", "reconstructions", "samples"]
+__all__ = ["comparison", "contact_map", "curves", "filters", "logos", "reconstructions", "samples"]
 
 Shape = tuple[int, ...] | None
 _ACROSS = 12
 _MOST_POINTS = 2000
 _SAMPLES_COLOUR, _DATA_COLOUR = "#d55e00", "#0072b2"  # told apart with any colour vision
+# Amino acids by their chemistry, and then bases.
+_PROTEIN_COLOURS = {"DE": "#d55e00", "HKR": "#0072b2", "FWY": "#e69f00", "NQST": "#cc79a7", "CGP": "#009e73"}
+_BASE_COLOURS = {"A": "#009e73", "C": "#0072b2", "G": "#e69f00", "TU": "#d55e00"}
 _CURVES = {
     "reconstruction error": ("error",),
     "step size": ("step_size", "visible_step_size"),
@@ -156,6 +164,85 @@ def curves(model: Any, figure: Any = None) -> Any:
     return figure
 
 
+def _stack_letters(axes: Any, heights: np.ndarray, alphabet: str) -> None:
+    """`heights` is (sites, letters). The largest stand furthest from 0, and those too small to read are left blank."""
+    palette = _PROTEIN_COLOURS if len(alphabet) > 5 else _BASE_COLOURS
+    font, least = FontProperties(family="DejaVu Sans", weight="bold"), 0.03 * np.abs(heights).max()
+    for site, own in enumerate(heights):
+        reached = {True: 0.0, False: 0.0}
+        for code in np.argsort(np.abs(own)):
+            letter, height, is_above = alphabet[code], abs(own[code]), bool(own[code] > 0)
+            bottom = reached[True] if is_above else -reached[False] - height
+            reached[is_above] += height
+            if height > least and letter.strip():
+                shape = TextPath((0, 0), "∅" if letter == "-" else letter, prop=font)
+                box = shape.get_extents()
+                placing = Affine2D().translate(-box.x0, -box.y0).scale(0.9 / box.width, height / box.height)
+                colour = next((colour for letters, colour in palette.items() if letter in letters), "0.25")
+                axes.add_artist(
+                    PathPatch(placing.translate(site - 0.45, bottom).transform_path(shape), color=colour, lw=0)
+                )
+    limits = heights.clip(max=0).sum(1).min(), heights.clip(min=0).sum(1).max() or 1
+    axes.set(xlim=(-0.6, len(heights) - 0.4), ylim=limits)
+    axes.axhline(0, color="black", linewidth=0.5)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+
+
+def logos(model: Any, count: int = 4, figure: Any = None) -> Any:
+    """For a model of an alignment: the letters' frequencies in its samples, above its strongest hidden units' weights.
+
+    Args:
+        model: An `RBM` that was fitted to sequences.
+        count: How many hidden units.
+        figure: A matplotlib figure or subfigure to draw in; by default a new one.
+
+    Example:
+        >>> model = fastrbm.RBM(4, n_iter=2).fit(["ACGT", "ACGA", "TCGA"])
+        >>> fastrbm.plots.logos(model).savefig("logos.png")
+    """
+    alphabet = model._schema.alphabet if isinstance(model, RBM) else ""
+    if not alphabet:
+        raise ValueError("Logos are for an RBM that was fitted to an alignment.")
+    weights = model.components_.reshape(len(model.components_), -1, len(alphabet))
+    strongest = np.argsort(-np.linalg.norm(weights[:, :, alphabet.startswith("-") :], axis=(1, 2)))[:count]
+    codes = model._schema.encode(model.sample(1000, n_steps=100, random_state=0))
+    shares = (codes[:, :, None] == np.arange(len(alphabet))).mean(0)
+    bits = math.log2(len(alphabet)) + (shares * np.log2(shares.clip(1e-9))).sum(1, keepdims=True)
+    figure = _canvas(figure, 1.4 * (1 + len(strongest)))
+    panels = {"bits": shares * bits} | {f"unit {unit}": weights[unit] for unit in strongest}
+    for axes, (label, heights) in zip(
+        figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0], panels.items(), strict=True
+    ):
+        _stack_letters(axes, heights, alphabet)
+        axes.set_ylabel(label)
+    axes.set_xlabel("site")
+    return figure
+
+
+def contact_map(model: Any, figure: Any = None) -> Any:
+    """An `RBM`'s `couplings` between each pair of sites or columns.
+
+    Args:
+        model: A fitted `RBM`.
+        figure: A matplotlib figure or subfigure to draw in; by default a new one.
+
+    Example:
+        >>> model = fastrbm.RBM(4, n_iter=2).fit(["ACGT", "ACGA", "TCGA"])
+        >>> fastrbm.plots.contact_map(model).savefig("contacts.png")
+    """
+    if not isinstance(model, RBM):
+        raise ValueError(f"A contact map is for an RBM; got a {type(model).__name__}.")
+    # The correction is for many columns that vary alike. A table's few differ in kind.
+    couplings, figure = model.couplings(corrected=bool(model._schema.alphabet)), _canvas(figure, 5, width=6)
+    axes = figure.subplots()
+    figure.colorbar(axes.imshow(couplings.clip(lower=0), cmap="gray_r", interpolation="nearest"), label="coupling")
+    axes.set_title("Couplings")
+    if model._schema.is_named and len(couplings) <= 40:
+        axes.set_xticks(range(len(couplings)), couplings.columns, rotation=90, fontsize="small", parse_math=False)
+        axes.set_yticks(range(len(couplings)), couplings.columns, fontsize="small", parse_math=False)
+    return figure
+
+
 def _blank(axes: Any, reason: str) -> None:
     axes.text(0.5, 0.5, reason, ha="center", va="center", color="0.4", transform=axes.transAxes)
     axes.set(xticks=[], yticks=[])
@@ -245,11 +332,15 @@ def comparison(result: Comparison, figure: Any = None) -> Any:
 
 def drawings(model: Any, X: Any = None, image_shape: Shape = None) -> dict[str, Callable[..., Any]]:
     """The pictures that this model can give, each as a function that takes an optional `figure`."""
-    found: dict[str, Callable[..., Any]] = {"filters": partial(filters, model, image_shape)}
-    if X is not None:
-        found["reconstructions"] = partial(reconstructions, model, X, image_shape)
-    if all(hasattr(layer, "sample") for layer in _layers(model)):
-        found["samples"] = partial(samples, model, image_shape)
+    found: dict[str, Callable[..., Any]] = {}
+    if isinstance(model, RBM):
+        found |= {"logos": partial(logos, model)} if model._schema.alphabet else {}
+        found["couplings"] = partial(contact_map, model)
+    else:
+        found["filters"] = partial(filters, model, image_shape)
+        found |= {} if X is None else {"reconstructions": partial(reconstructions, model, X, image_shape)}
+        if all(hasattr(layer, "sample") for layer in _layers(model)):
+            found["samples"] = partial(samples, model, image_shape)
     if model.history_.get("error"):
         found["curves"] = partial(curves, model)
     return found
@@ -257,7 +348,9 @@ def drawings(model: Any, X: Any = None, image_shape: Shape = None) -> dict[str, 
 
 def sheet(parts: dict[str, Callable[..., Any]]) -> Any:
     """The result of `drawings` as one figure."""
-    figure = _canvas(None, 2.5 * len(parts))
-    for draw, panel in zip(parts.values(), figure.subfigures(len(parts), squeeze=False).ravel(), strict=True):
+    heights = [{"logos": 7, "couplings": 5}.get(name, 2.5) for name in parts]
+    figure = _canvas(None, sum(heights))
+    panels = figure.subfigures(len(parts), squeeze=False, height_ratios=heights).ravel()
+    for draw, panel in zip(parts.values(), panels, strict=True):
         draw(figure=panel)
     return figure

@@ -2,9 +2,10 @@
 
 import warnings
 from argparse import Namespace
+from collections import Counter
 from typing import Any
 
-from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluLayer, load
+from fastrbm import RBM, BernoulliRBM, DeepBeliefNetwork, ReluLayer, load
 from fastrbm.cli.options import BERNOULLI_SETTINGS
 from fastrbm.cli.report import Report
 from fastrbm.errors import TrainingWarning
@@ -29,7 +30,7 @@ def open_model(path: str, device: str) -> tuple[Any, Preprocessing]:
     model = load(path, device)
     if isinstance(model, ReluLayer):
         raise ValueError(f"{path} holds a supervised ReluLayer; use it from Python.")
-    if model.preprocessing is not None:
+    if model.preprocessing is not None and not isinstance(model, RBM):  # which knows its own columns
         return model, Preprocessing.from_dict(model.preprocessing)
     names, width = tuple(getattr(model, "feature_names_in_", ())) or None, model.n_features_in_
     return model, Preprocessing(width, names, read_options={"width": width})
@@ -47,7 +48,7 @@ def use_model(options: Namespace) -> tuple[Any, Preprocessing]:
 def describe(model: Any) -> Report:
     layers = fitted_layers(model)
     report = {
-        "model": "bernoulli" if isinstance(layers[0], BernoulliRBM) else "relu",
+        "model": {"RBM": "mixed", "BernoulliRBM": "bernoulli", "ReluRBM": "relu"}[layers[0]._kind],
         "features": model.n_features_in_,
         "hidden": [len(layer.intercept_hidden_) for layer in layers],
         "epochs": [layer.n_iter_ for layer in layers],
@@ -55,6 +56,9 @@ def describe(model: Any) -> Report:
         "constant_features": len(layers[0].diagnostics_.get("constant_features", [])),
         "idle_units": [len(layer.diagnostics_.get("idle_units", [])) for layer in layers],
     }
+    if isinstance(model, RBM):
+        report["columns"] = dict(Counter(model.kinds_.values()))
+        report |= {"alphabet": model._schema.alphabet} if model._schema.alphabet else {}
     if layers[0]._progress:
         report["seed"] = model.random_state if isinstance(model, DeepBeliefNetwork) else layers[0]._progress.seed
     if any(layer.route_ for layer in layers):
@@ -67,7 +71,7 @@ def describe(model: Any) -> Report:
 
 def bernoulli_settings(model: Any) -> dict[str, Any]:
     """The values of `train`'s Bernoulli options. Layers that were made in Python may differ, which gives a list."""
-    layers = [layer for layer in all_layers(model) if isinstance(layer, BernoulliRBM)]
+    layers = [layer for layer in all_layers(model) if isinstance(layer, BernoulliRBM | RBM)]
     settings = {}
     for name, setting in BERNOULLI_SETTINGS.items() if layers else ():
         values = [getattr(layer, setting.parameter) for layer in layers]

@@ -58,10 +58,10 @@ def build_parser() -> argparse.ArgumentParser:
         return sub
 
     def reads_data(sub: argparse.ArgumentParser, optional: bool = False) -> Any:
-        formats = ".npy, .npz, text table, IDX, HDF5, MATLAB or LIBSVM"
+        formats = "text table, Parquet, Excel, FASTA, A2M, A3M, Stockholm, VCF, .npy, .npz, IDX, HDF5, MATLAB or LIBSVM"
         sub.add_argument("file", metavar="FILE", nargs="?" if optional else None, help=f"an example a row: {formats}")
         group = sub.add_argument_group("reading the file")
-        group.add_argument("--variable", metavar="NAME", help="which array, in a file that has several")
+        group.add_argument("--variable", metavar="NAME", help="which array or sheet, in a file that has several")
         group.add_argument("--header", choices=("yes", "no"), help="whether a text table's first row names the columns")
         group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="a text table's decimal mark: . or ,")
         return group
@@ -88,6 +88,10 @@ def build_parser() -> argparse.ArgumentParser:
     columns: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "COLUMN"}
     reading.add_argument("--drop", **columns, help="columns to leave out: names, positions from 0, or ranges")
     reading.add_argument("--keep", **columns, help="learn from these although they look like labels")
+    reading.add_argument("--categorical", **columns, help="for a mixed model: these are categories, even if numbers")
+    reading.add_argument(
+        "--gaussian", **columns, help="for a mixed model: these are measurements, even if few and whole"
+    )
     reading.add_argument("--scale", metavar="HOW", help="minmax, standard, or a number to divide by")
     reading.add_argument("--binarize", type=float, metavar="T", help="1 above this threshold, else 0")
     reading.add_argument("--width", type=int, metavar="N", help="a LIBSVM file's columns, if later files use more")
@@ -95,7 +99,9 @@ def build_parser() -> argparse.ArgumentParser:
     weights.add_argument("--weights", metavar="COLUMN", help="a column of row weights, which is then not a feature")
     reads_weights(weights)
     train.add_argument(
-        "--model", choices=("relu", "bernoulli"), help="default: bernoulli for 0/1 or ±1 data, else relu"
+        "--model",
+        choices=("relu", "bernoulli", "mixed"),
+        help="default: bernoulli for 0/1 or ±1; mixed for words, holes, sequences or 0/1/2; else relu",
     )
     train.add_argument("--hidden", type=_widths, metavar="N[,N...]", help="hidden units (256); several make a stack")
     train.add_argument("--epochs", type=int, metavar="N", help="default: chosen from the data's size")
@@ -105,7 +111,7 @@ def build_parser() -> argparse.ArgumentParser:
     train.add_argument("--resume", action="store_true", help="finish the interrupted run in the model file")
     train.add_argument("--checkpoint-seconds", type=float, default=60, metavar="S", help="how often to save (60)")
     train.add_argument("--quiet", action="store_true", help="no progress bar")
-    bernoulli = train.add_argument_group("a Bernoulli model, or every layer of a Bernoulli stack")
+    bernoulli = train.add_argument_group("a Bernoulli or mixed model, or every layer of a Bernoulli stack")
     for name, setting in BERNOULLI_SETTINGS.items():
         kind, metavar = (float, "X") if setting.interval else (int, "N")
         bernoulli.add_argument(flag(name), type=kind, metavar=metavar, help=setting.help)
@@ -115,16 +121,27 @@ def build_parser() -> argparse.ArgumentParser:
     reads_data(transform)
     writes(transform, table)
 
-    sample = reads_model(command("sample", "Draw examples from a Bernoulli model."))
+    sample = reads_model(command("sample", "Draw examples from a Bernoulli or mixed model."))
     draws_samples(sample, 100)
-    writes(sample, table)
+    pairs: dict[str, Any] = columns | {"metavar": "COLUMN=VALUE"}
+    sample.add_argument("--given", **pairs, help="values that a mixed model's samples all have")
+    rows = ".csv, .tsv, .parquet, or for sequences .fasta; without it, they go to standard output"
+    writes(sample, f".npy from a Bernoulli model, {rows}")
 
-    compare = reads_model(command("compare", "Compare a Bernoulli model's samples with a file's rows."))
+    impute = reads_model(command("impute", "Fill a file's missing cells, and leave the others as they are."))
+    reads_data(impute)
+    impute.add_argument("--draw", action="store_true", help="a sample, in place of the mean or the likeliest category")
+    impute.add_argument("--seed", type=int, metavar="N", help="one seed gives one result")
+    writes(impute, rows)
+
+    compare = reads_model(command("compare", "Compare a model's samples with a file's rows."))
     reads_weights(reads_data(compare))
     draws_samples(compare, 1000)
     writes(compare, "a picture of the comparison (.png, .pdf or .svg)")
 
-    reads_data(reads_model(command("score", "Measure a model on a file: log-likelihood or reconstruction error.")))
+    score = reads_model(command("score", "Measure a model on a file: log-likelihood or reconstruction error."))
+    reads_data(score)
+    writes(score, "a mixed model's log-likelihood of each row: .csv, .tsv or .parquet")
 
     plot = reads_model(command("plot", "Draw filters, training curves, samples and, given a file, reconstructions."))
     reads_data(plot, optional=True)

@@ -9,13 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluRBM
+from fastrbm import RBM, BernoulliRBM, DeepBeliefNetwork, ReluRBM
+from fastrbm.cli import tables
 from fastrbm.cli.models import all_layers, bernoulli_settings, describe, open_model, weights_option
 from fastrbm.cli.options import BERNOULLI_SETTINGS, flag
 from fastrbm.cli.paths import check_output, read_file, read_weights
 from fastrbm.cli.report import Report
 from fastrbm.errors import check_count, check_number
 from fastrbm.files import Preprocessing, Table
+from fastrbm.files.columns import select
+from fastrbm.files.layout import NoNumbers
+from fastrbm.files.records import record_format
 from fastrbm.files.table import row_blocks
 from fastrbm.files.weights import choose_column, find_column
 
@@ -57,11 +61,49 @@ def _check_settings(options: Namespace) -> None:
 
 def _refuse_settings(options: Namespace, reason: str) -> None:
     if given := _given_settings(options):
-        raise ValueError(f"Only a Bernoulli model takes {', '.join(map(flag, given))}; {reason}.")
+        raise ValueError(f"Only a Bernoulli or mixed model takes {', '.join(map(flag, given))}; {reason}.")
+
+
+def _needs_mixed_model(table: Table, options: Namespace) -> bool:
+    """Whether the columns that are to be learnt have words or holes, or are genotypes."""
+    left_out = select(table, [*options.drop, *filter(None, [options.weights])], "--drop")
+    kept = np.setdiff1d(np.arange(table.shape[1]), list(left_out))
+    if np.isin(kept, list(table.flaws)).any() or np.isnan(table.extremes[:, kept]).any():
+        return True
+    is_in_range = len(kept) and table.extremes[0, kept].min() == 0 and table.extremes[1, kept].max() == 2
+    return bool(is_in_range) and all(np.isin(block[:, kept], (0, 1, 2)).all() for block in row_blocks(table.values))
+
+
+def _table_of_numbers(options: Namespace) -> Table | None:
+    """None if the model is to be a mixed one."""
+    is_records = record_format(options.file, options.variable) is not None
+    if options.model not in (None, "mixed") and (is_records or options.categorical or options.gaussian):
+        raise ValueError(
+            f"Only a mixed model takes {'this kind of file' if is_records else 'kinds of column'}; leave out --model."
+        )
+    if options.model == "mixed" or is_records or options.categorical or options.gaussian:
+        return None
+    may_mix = options.model is None and options.scale is None and options.binarize is None
+    may_mix = may_mix and len(options.hidden or []) <= 1
+    try:
+        table = read_file(options, width=options.width)
+    except NoNumbers:
+        if may_mix:
+            return None
+        raise
+    return None if may_mix and _needs_mixed_model(table, options) else table
 
 
 def _new_run(options: Namespace) -> _Run:
-    table = read_file(options, width=options.width)
+    table = _table_of_numbers(options)
+    settings = {BERNOULLI_SETTINGS[name].parameter: value for name, value in _given_settings(options).items()}
+    run = _Run(*tables.new_run(options, settings)) if table is None else _run_on_numbers(table, options, settings)
+    given = {"n_iter": options.epochs, "batch_size": options.batch_size, "random_state": chosen_seed(options)}
+    run.model.set_params(**{name: value for name, value in given.items() if value is not None})
+    return run
+
+
+def _run_on_numbers(table: Table, options: Namespace, settings: dict[str, Any]) -> _Run:
     binary = options.model == "bernoulli"
     steps = _choose(table, options, binary, options.weights)
     inputs = steps.apply(table)
@@ -70,12 +112,8 @@ def _new_run(options: Namespace) -> _Run:
         inputs = steps.apply(table)
     if not binary:
         _refuse_settings(options, "data that are not 0/1 or ±1 get a ReLU one unless you pass --model bernoulli")
-    settings = {BERNOULLI_SETTINGS[name].parameter: value for name, value in _given_settings(options).items()}
     layers = [BernoulliRBM(width, **settings) if binary else ReluRBM(width) for width in options.hidden or [256]]
     model: Any = layers[0] if len(layers) == 1 else DeepBeliefNetwork(layers)
-    seed = chosen_seed(options)
-    given = {"n_iter": options.epochs, "batch_size": options.batch_size, "random_state": seed}
-    model.set_params(**{name: value for name, value in given.items() if value is not None})
     weight_file = options.weights_file and os.path.basename(options.weights_file)
     model.preprocessing = replace(steps, weight_file=weight_file).to_dict()
     return _Run(model, inputs, read_weights(options, steps, table))
@@ -122,6 +160,9 @@ def _same_weights(options: Namespace, model: Any, steps: Preprocessing, table: T
 def _interrupted_run(options: Namespace) -> _Run:
     model, steps = open_model(options.output, options.device)
     _check_same_settings(options, model)
+    if isinstance(model, RBM):  # which notices if its rows or their weights have changed
+        rows = tables.read(options, model)[1]
+        return _Run(model, rows, tables.read_weights(options, rows, model))
     table = read_file(options, **steps.read_options)
     weights = _same_weights(options, model, steps, table)
     if options.drop or options.scale is not None or options.binarize is not None:

@@ -19,6 +19,9 @@ _FEWEST_IDENTIFIERS = 20
 _WORTH_OF_A_BEND = 0.05
 _MOST_ROWS_FOR_A_BEND = 4096
 
+# Numbers are given to so many digits of their column's spread.
+_DIGITS = 4
+
 Name = str | int
 
 
@@ -93,7 +96,8 @@ class Measure:
         if dtype.kind in "iu":
             limits = np.iinfo(getattr(dtype, "numpy_dtype", dtype))
             values = values.clip(limits.min, min(limits.max, 2**62))
-        return pd.Series(values.round() + 0.0 if self.whole else values).astype(dtype)
+        decimals = 0 if self.whole else min(_DIGITS - math.floor(math.log10(self.deviation * (self.width or 1))), 300)
+        return pd.Series(values.round(decimals) + 0.0).astype(dtype)
 
     def decode(self, codes: np.ndarray) -> pd.Series:
         return self.tidied(self.values_of(codes))
@@ -170,7 +174,7 @@ def _in_order(name: Name, known: pd.Series, distinct: Sequence[Any]) -> tuple[An
 
 
 def _kind_of(name: Name, known: pd.Series, distinct: int) -> str:
-    cure = f"Drop it, or say what it is, as with columns={{{name!r}: 'categorical'}}."
+    cure = f"Drop it, or say that it is categorical: with columns={{{name!r}: 'categorical'}}, or --categorical."
     if known.dtype.kind in "iuf":
         values = numbers_in(known, name)
         whole = (values == values.round()).all()

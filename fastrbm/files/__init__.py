@@ -2,7 +2,8 @@
 
 from .preprocessing import Preprocessing
 from .read import read_table
+from .records import Records, read_records
 from .table import LazyRows, Table
 from .write import write_table
 
-__all__ = ["LazyRows", "Preprocessing", "Table", "read_table", "write_table"]
+__all__ = ["LazyRows", "Preprocessing", "Records", "Table", "read_records", "read_table", "write_table"]

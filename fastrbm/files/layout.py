@@ -20,6 +20,10 @@ GROUPED = {
 }
 
 
+class NoNumbers(ValueError):
+    """A text file that may still be a table of words."""
+
+
 class Line(NamedTuple):
     number: int
     text: str
@@ -77,7 +81,7 @@ def find_layout(
 
     start = next((index for index, row in enumerate(rows) if _is_data(row, numeric, width)), None)
     if start is None:
-        raise ValueError("it holds no rows of numbers.")
+        raise NoNumbers("it holds no rows of numbers.")
     # A full row with even one number among its words may be data with bad cells.
     while start and filled_width(rows[start - 1]) == width and _count_cells(rows[start - 1], numeric)[0]:
         start -= 1

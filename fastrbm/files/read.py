@@ -5,16 +5,19 @@ import io
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import IO, Any, cast
 
 import h5py
 from scipy.io.matlab import MatReadError
 
 from . import arrays
+from .layout import NoNumbers
 from .table import Table
 from .text import read_text
 
+_ZIP = b"PK\x03\x04"
 START_BYTES = 1 << 16
 DAMAGE = (EOFError, OSError, MatReadError, zipfile.BadZipFile, zlib.error)
 
@@ -45,18 +48,50 @@ def read_table(
     if decimal not in (None, ".", ","):
         raise ValueError(f"--decimal takes '.' or ',', not {decimal!r}.")
     path, like = os.fspath(path), like or {}
-    with open(path, "rb") as file:
-        try:
-            return _read(path, file, variable, header, decimal, width, like)
-        except UnicodeDecodeError as error:
-            raise ValueError(
-                f"{path}: this is neither UTF-8 text nor .npy, .npz, IDX, HDF5 or MATLAB data (pickles are never "
-                "loaded). Save it in one of those formats, a spreadsheet as 'CSV UTF-8'."
-            ) from error
-        except DAMAGE as error:
-            raise ValueError(f"{path}: the file is damaged or cut short ({error}).") from error
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from error
+    with open(path, "rb") as file, explained(path):
+        return _read(path, file, variable, header, decimal, width, like)
+
+
+@contextmanager
+def explained(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Errors get the file's name, and a cause that its user can act on."""
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{path}: this is neither UTF-8 text nor .npy, .npz, IDX, HDF5 or MATLAB data (pickles are never "
+            "loaded). Save it in one of those formats, a spreadsheet as 'CSV UTF-8'."
+        ) from error
+    except DAMAGE as error:
+        raise ValueError(f"{path}: the file is damaged or cut short ({error}).") from error
+    except NoNumbers as error:
+        raise NoNumbers(f"{path}: {error}") from error
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+
+
+def unpacked(file: IO[bytes], variable: str | None) -> IO[bytes]:
+    """What a gzip file or a zip archive holds. Any other file, and an .npz, stays as it is."""
+    start = peek(file)
+    if start.startswith(b"\x1f\x8b"):
+        return cast(IO[bytes], gzip.open(file))  # noqa: SIM115 (closed with `file`)
+    if not start.startswith(_ZIP):
+        return file
+    archive = zipfile.ZipFile(file)
+    if any(member.flag_bits & 1 for member in archive.infolist()):
+        raise ValueError("this archive has a password. Unpack it first.")
+    if all(name.endswith(".npy") for name in archive.namelist()):
+        file.seek(0)
+        return file
+    return archive.open(_choose_member(archive, variable))
+
+
+def is_array_file(path: str, variable: str | None) -> bool:
+    """Whether it is one of `read_table`'s formats other than a text table."""
+    with open(path, "rb") as file, explained(path):
+        start = peek(unpacked(file, variable))
+    is_binary = start.startswith((_ZIP, b"\x93NUMPY", b"\x89HDF", b"MATLAB 7.3", b"MATLAB 5.0", b"\0\0"))
+    return is_binary or h5py.is_hdf5(path) or bool(arrays.LIBSVM_LINE.search(start))
 
 
 def _read(
@@ -68,17 +103,10 @@ def _read(
     width: int | None,
     like: Mapping[str, Any],
 ) -> Table:
-    stream, start = file, _peek(file)
-    if start.startswith(b"\x1f\x8b"):
-        stream = cast(IO[bytes], gzip.open(file))  # noqa: SIM115 (closed with `file`)
-    elif start.startswith(b"PK\x03\x04"):
-        archive = zipfile.ZipFile(file)
-        if any(member.flag_bits & 1 for member in archive.infolist()):
-            raise ValueError("this archive has a password. Unpack it first.")
-        if all(name.endswith(".npy") for name in archive.namelist()):
-            return arrays.read_npz(path, variable, like)
-        stream = archive.open(_choose_member(archive, variable))
-    start = _peek(stream)
+    stream = unpacked(file, variable)
+    start = peek(stream)
+    if stream is file and start.startswith(_ZIP):
+        return arrays.read_npz(path, variable, like)
 
     def seekable() -> str | IO[bytes]:
         return path if stream is file else io.BytesIO(stream.read())
@@ -97,7 +125,7 @@ def _read(
         return read_text(path, lines, header, decimal, like)
 
 
-def _peek(stream: IO[bytes]) -> bytes:
+def peek(stream: IO[bytes]) -> bytes:
     start = stream.read(START_BYTES)
     stream.seek(0)
     return start
@@ -107,7 +135,7 @@ def _choose_member(archive: zipfile.ZipFile, variable: str | None) -> str:
     # Archives made on a Mac carry a hidden companion for every file.
     names = [name for name in archive.namelist() if not name.endswith("/") and "/." not in f"/{name}"]
     if "[Content_Types].xml" in names:
-        raise ValueError("workbooks are not read. Save the sheet as 'CSV UTF-8'.")
+        raise ValueError("a workbook is read only for a mixed model. Save the sheet as 'CSV UTF-8'.")
     if any(name.endswith(".pkl") for name in names):
         raise ValueError("this archive holds a pickle, and those are never loaded. Save the array as .npy.")
     if len(names) == 1:

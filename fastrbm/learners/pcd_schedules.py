@@ -136,7 +136,10 @@ class PcdSchedules(Settings):
         weights = data.visible * data.hidden
         plenty = min(data.rows, 100_000) / 2000
         steps = 15000 * plenty ** (0.55 if plenty > 1 else 0.25) * min(2e4 / weights, 1) ** 0.3
-        return min(math.ceil(steps / steps_per_epoch), 1000 if data.rows >= _FEWEST_ROWS_TO_HOLD_OUT else 150)
+        most_epochs = 1000
+        if data.units.squares.stop:  # Gaussian columns narrow slowly
+            steps, most_epochs = 1.5 * steps, 3000
+        return min(math.ceil(steps / steps_per_epoch), most_epochs if data.rows >= _FEWEST_ROWS_TO_HOLD_OUT else 150)
 
     def auto_held_fraction(self, rows: int, epochs: int) -> float:
         """A few passes cannot overfit, and a few rows cannot show it."""

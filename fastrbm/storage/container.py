@@ -1,9 +1,7 @@
-"""The file around a model: its version, its checksum, and a write that cannot leave half of one."""
+"""The file around a model: its version and its checksum."""
 
 import json
 import os
-import secrets
-import shutil
 import zlib
 from pathlib import Path
 
@@ -13,6 +11,7 @@ import torch
 from torch import Tensor
 
 import fastrbm
+from fastrbm.runtime.writing import replacing
 from fastrbm.storage import layout
 from fastrbm.storage.saved import SavedModel
 
@@ -35,7 +34,6 @@ def check_writable(path: FilePath) -> None:
 
 
 def write(model: SavedModel, path: FilePath) -> None:
-    """Writes beside the target and renames, so that a crash or a full disk leaves the previous file whole."""
     check_writable(path)
     tensors: dict[str, Tensor] = {}
     description = json.dumps(layout.describe(model, tensors))
@@ -47,18 +45,8 @@ def write(model: SavedModel, path: FilePath) -> None:
     }
     # The description is a tensor since a long history would pass the format's limit on its header.
     tensors["description"] = torch.frombuffer(bytearray(description.encode()), dtype=torch.uint8)
-    target = Path(path).resolve()
-    temporary = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            file.write(safetensors.torch.save(tensors, metadata))
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, temporary)
-        os.replace(temporary, target)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(safetensors.torch.save(tensors, metadata))
 
 
 def read(path: FilePath) -> SavedModel:
