@@ -23,7 +23,7 @@ class Timeline:
     # After overfitting, the schedules run from this fraction at this epoch to their end.
     restart_epoch: int = 0
     restart_fraction: float = 0.0
-    automatic_l2: float = 0.0  # set once the model has begun to learn its rows by heart
+    automatic_l2: float = 0.0  # the prior that training has chosen for itself
 
     @property
     def finished(self) -> bool:

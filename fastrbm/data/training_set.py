@@ -103,6 +103,10 @@ class TrainingSet:
         return visible_units(self.schema)
 
     @property
+    def is_alignment(self) -> bool:
+        return bool(self.schema and self.schema.alphabet)
+
+    @property
     def has_missing(self) -> bool:
         return self.summaries[0].has_missing
 
@@ -134,8 +138,10 @@ class TrainingSet:
         if not count:
             return None
         random = generator(timeline.seed, Purpose.HOLD_OUT, self._own_shard)
-        if self.weights is None:
-            return np.bincount(random.choice(rows, count, replace=False), minlength=rows).astype(float)
+        if self.weights is None or self.is_alignment:  # a heavy sequence is a lone one
+            chosen = np.bincount(random.choice(rows, count, replace=False), minlength=rows).astype(float)
+            held = chosen if self.weights is None else chosen * self.weights
+            return held if self.weights is None or (held.any() and (held < self.weights).any()) else None
         positive = self.weights[self.weights > 0]
         unit = positive.min() if np.allclose(positive / positive.min() % 1, 0) else np.median(positive)
         copies = np.rint(self.weights / unit).clip(1, 2**40).astype(np.int64)

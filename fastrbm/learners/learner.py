@@ -66,7 +66,7 @@ class Settings(ABC):
             f"batch_size ({batch_size:,})": 6 * 4 * batch_size * (visible + hidden),
         }
 
-    def auto_held_fraction(self, rows: int, epochs: int) -> float:
+    def auto_held_fraction(self, data: TrainingSet, epochs: int) -> float:
         return 0.0
 
     @abstractmethod

@@ -141,9 +141,11 @@ class PcdSchedules(Settings):
             steps, most_epochs = 1.5 * steps, 3000
         return min(math.ceil(steps / steps_per_epoch), most_epochs if data.rows >= _FEWEST_ROWS_TO_HOLD_OUT else 150)
 
-    def auto_held_fraction(self, rows: int, epochs: int) -> float:
-        """A few passes cannot overfit, and a few rows cannot show it."""
-        return min(0.1, 2000 / rows) if epochs >= 10 and rows >= _FEWEST_ROWS_TO_HOLD_OUT else 0.0
+    def auto_held_fraction(self, data: TrainingSet, epochs: int) -> float:
+        """A few passes cannot overfit, and a few rows cannot show it. An alignment's prior does better than a stop."""
+        if epochs < 10 or data.rows < _FEWEST_ROWS_TO_HOLD_OUT or (data.is_alignment and self.chooses_l2):
+            return 0.0
+        return min(0.1, 2000 / data.rows)
 
     def _auto_rate(self, timeline: Timeline, chains: int) -> float:
         """Lower for wide layers, whose units move together, and for noisy or slowly mixing statistics.

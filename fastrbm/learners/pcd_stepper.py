@@ -34,6 +34,8 @@ GOOD_ACCEPTANCE = 0.2
 # The automatic prior is never narrower than a normal distribution with this variance.
 _LEAST_PRIOR_VARIANCE = 0.1
 _PRIOR_MARGIN = 2.5
+# An alignment always has more weights than it can fix, so it has a prior from the start, as for at least so many rows.
+_ALIGNMENT_PRIOR_VARIANCE, _FEWEST_SEQUENCES = 0.2, 200
 # The automatic rate suits Gaussian columns whose correlation matrix has up to this norm.
 _MOST_STIFFNESS = 6.0
 # The multiples of this, less their whole parts, are spread evenly whichever of them are taken.
@@ -49,6 +51,9 @@ class PcdStepper(Stepper):
         self.timeline = run.timeline
         self.data = run.data
         self.ranks = run.data.ranks
+        if run.data.is_alignment and settings.chooses_l2 and learner.moments is not None:
+            sequences = max(float(learner.moments.rows.max()), _FEWEST_SEQUENCES)
+            self.timeline.automatic_l2 = 1 / (_ALIGNMENT_PRIOR_VARIANCE * sequences)
         self.damper: Damper | None = None  # of the updates under way
         self.checked_queued_steps = False  # whether the guard has seen steps that may yet be taken back
         chain_count = len(self.chains.hidden)

@@ -84,7 +84,7 @@ def planned(settings: Settings, data: TrainingSet, random_state: Any, stream: bo
         if not is_auto(settings.validation_fraction):
             progress.held_fraction = float(settings.validation_fraction)
         elif automatic:
-            progress.held_fraction = settings.auto_held_fraction(data.rows, epochs)
+            progress.held_fraction = settings.auto_held_fraction(data, epochs)
             progress.held_rows_return = progress.held_fraction > 0
     progress.holding_out = progress.held_fraction > 0
     return progress
