@@ -131,13 +131,15 @@ def _is_data(row: Sequence[str], numeric: set[int], width: int) -> bool:
 
 
 def _find_separator(texts: Sequence[str], decimal: str | None) -> str:
-    """The separator that splits the lines, yields numbers and leaves the fewest words."""
+    """The separator that splits the lines, and leaves no words; failing that, an even table with the most numbers."""
 
-    def faults(separator: str) -> tuple[bool, bool, int]:
+    def faults(separator: str) -> tuple[int, ...]:
         rows = [split(text, separator) for text in texts]
         cells = [cell for row in rows for cell in row[:50]]
         splits = 2 * sum(filled_width(row) > 1 for row in rows) >= len(rows)
-        return not any(map(_is_number, cells)), not splits, sum(map(_is_word, cells))
+        numbers, words = sum(map(_is_number, cells)), sum(map(_is_word, cells))
+        is_uneven = 2 * max(Counter(map(len, rows)).values()) <= len(rows) + 1 < 2 * len(rows)
+        return (not numbers, not splits, *((1, is_uneven, -numbers, words) if words else (0,)))
 
     quoted = any('"' in text for text in texts)
     return min((separator for separator in SEPARATORS if separator != decimal or quoted), key=faults)
