@@ -26,6 +26,7 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.runtime import _allocation  # noqa: E402
 
 from fastrbm_kernels.job import JUMPS, PASSES, STEPS, SWEEPS, UPDATES, Card, Job  # noqa: E402
+from fastrbm_kernels.mixed import Mixed  # noqa: E402
 from fastrbm_kernels.routes.triton import TritonRoute  # noqa: E402
 from fastrbm_kernels.state import Rule, UpdateRule  # noqa: E402
 from fastrbm_kernels.trial.problems import Maker  # noqa: E402
@@ -49,6 +50,7 @@ SIZES = {
     "fp32": (128, 784, 500, True),
     "tiny": (1, 1, 1, False),
 }
+_MIXED = Mixed(gaussian=30, binary=5, groups=(3, 7))
 _STEPS = {"operation": STEPS, "visible_type": torch.float32}
 _SWEEPS = {"operation": SWEEPS, "visible_type": torch.bool, "hidden_type": torch.bool}
 _UPDATES = {"operation": UPDATES, "visible_type": torch.uint8, "hidden_type": torch.bool, "rule": UpdateRule()}
@@ -68,6 +70,10 @@ OPERATIONS = {
     "tempered-clamped": _SWEEPS | {"tempered": True, "clamped": True, "visible_type": torch.float64},
     "weighted": _UPDATES,
     "weighted-ranks": _UPDATES | {"distributed": True},
+    "potts-sweeps": _SWEEPS | {"units": Mixed(groups=(21,) * 31)},
+    "potts-weighted": _UPDATES | {"units": Mixed(groups=(21,) * 31)},
+    "mixed-annealing": _SWEEPS | {"units": _MIXED, "tempered": True, "visible_type": torch.float32},
+    "mixed-weighted": _UPDATES | {"units": _MIXED, "visible_type": torch.float32},
     "jumps": {"operation": JUMPS, "visible_type": torch.float32, "hidden_type": torch.bool},
 }
 INSTRUCTIONS = (
@@ -87,7 +93,7 @@ def job_named(operation, size, card):
     return Job(
         device=torch.device("cpu"),
         card=card,
-        visible=visible,
+        visible=fields["units"].width if "units" in fields else visible,
         hidden=hidden,
         weight_type=torch.float32,
         highest=highest,

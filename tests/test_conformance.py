@@ -18,7 +18,7 @@ if find_spec("triton"):
     from kernel_support import strict_launches  # noqa: F401
 
 POTTS = Mixed(groups=(21,) * 18)
-MIXED = Mixed(gaussian=9, binary=11, groups=(1, 3, 3, 40))
+MIXED = Mixed(gaussian=9, binary=11, groups=(1, 3, 3, 19))
 MAIN_JOBS = {
     "step": {"kind": "steps"},
     "step of one row": {"kind": "steps", "rows": 1},
@@ -54,6 +54,8 @@ OTHER_JOBS = {
     "clamped mixed sweep": {"kind": "sweeps", "units": MIXED, "dtype": torch.float32, "clamped": True},
     "Potts update": {"kind": "updates", "units": POTTS, "dtype": torch.uint8, "rule": UpdateRule(2)},
     "mixed update": {"kind": "updates", "units": MIXED, "rule": UpdateRule(2, l1=1, l2=1), "chains": 40},
+    "update of many categories": {"kind": "updates", "units": Mixed(binary=1, groups=(2, 300))},
+    "ranks' Potts update": {"kind": "updates", "units": POTTS, "distributed": True},
     "Gaussian update": {"kind": "updates", "units": Mixed(gaussian=70), "highest": True},
     "update with missing cells": {"kind": "updates", "fills": True},
     "Potts update with missing cells": {"kind": "updates", "units": POTTS, "fills": True, "dtype": torch.float16},

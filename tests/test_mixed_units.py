@@ -95,9 +95,10 @@ def test_each_routes_chains_reach_the_enumerated_distribution(route, request):
 @pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.name)
 @pytest.mark.parametrize("code", [4, -1, 0.5, torch.inf])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_code_that_its_column_lacks_spoils_the_batch(route, code, request):
+@pytest.mark.parametrize("fills", [False, True])
+def test_a_code_that_its_column_lacks_spoils_the_batch(route, code, fills, request):
     place = place_of(route, request)
-    job = place.job("updates", units=UNITS, fills=True)
+    job = place.job("updates", units=UNITS, fills=fills)
     call = Maker(job).call(1, 20, 20)
     before, call.data[int(call.order[0]), -1:] = call.state.weight.clone(), code
     assert not route.prepare(job, place.variants(job)[0])(*call).any() and torch.equal(call.state.weight, before)

@@ -64,6 +64,11 @@ class Job(NamedTuple):
     fills: bool = False  # whether a NaN in the data is a missing cell
 
     @property
+    def needs_fp32(self) -> bool:
+        """For its operands on a GPU, where Gaussian states would be rounded with them."""
+        return self.highest or bool(self.units and self.units.gaussian)
+
+    @property
     def products(self) -> int:
         """Matrix products in one step, sweep or update."""
         if isinstance(self.rule, UpdateRule):

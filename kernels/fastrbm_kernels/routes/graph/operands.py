@@ -35,11 +35,10 @@ def stage(weight: Tensor, operand: Tensor) -> Tensor:
 
 
 def operand_type(job: Job, preferred: torch.dtype) -> torch.dtype:
-    """fp32 where it is asked for, for Gaussian states, or where the card's tensor cores lack the preferred type."""
+    """fp32 where the job needs it, or where the card's tensor cores lack the preferred type."""
     assert job.card is not None
     least_capability = {torch.float16: 70, torch.bfloat16: 80}[preferred]
-    exact = job.highest or (job.units and job.units.gaussian)
-    return torch.float32 if exact or job.card.capability < least_capability else preferred
+    return torch.float32 if job.needs_fp32 or job.card.capability < least_capability else preferred
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:

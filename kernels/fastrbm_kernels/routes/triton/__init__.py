@@ -6,7 +6,7 @@ import torch
 
 from fastrbm_kernels.job import JUMPS, PASSES, STEPS, SWEEPS, UPDATES, Card, Job
 from fastrbm_kernels.route import Operation, Route
-from fastrbm_kernels.routes.triton.plan import Plan, plan_for, variants_for
+from fastrbm_kernels.routes.triton.plan import MOST_CODES, Plan, plan_for, slots_a_column, variants_for
 from fastrbm_kernels.toolchain import triton_missing
 
 _OPERATIONS = {
@@ -31,8 +31,12 @@ class TritonRoute(Route):
     def refuses(self, job: Job) -> str | None:
         if job.operation == JUMPS and job.clamped:
             return "its jumps take no known values"
-        if job.units or job.fills:
-            return "its visible units are binary, and none may be missing"
+        if job.fills:
+            return "its updates take no missing cells"
+        if job.units and job.operation == JUMPS:
+            return "its jumps are for binary units"
+        if job.units and slots_a_column(job.units) > MOST_CODES:
+            return f"it takes at most {MOST_CODES} categories in a column"
         if job.weight_type != torch.float32:
             return "its parameters are float32"
         if max(job.visible, job.hidden) > _MOST_UNITS or max(job.rows, job.chains) > _MOST_ROWS:

@@ -92,7 +92,7 @@ def gather(
     tiles = tile_count(batch.height, batch.width, STRIP_ROWS, RUN)
     for tile in tl.range(from_the_end(), tiles, tl.num_programs(0), disable_licm=True):
         row, col = tile_corner(tile, batch.width, STRIP_ROWS, RUN)
-        values = gather_tile(data, order, batch.height, row, col, STRIP_ROWS, RUN)
+        values = gather_tile(data, order, batch.height, row, col + tl.arange(0, RUN)[None, :], STRIP_ROWS)
         values *= load_run(scale, data.width, col, RUN)[None, :] if PER_COLUMN else scale
         values -= load_run(mean, data.width, col, RUN)[None, :]
         store_tile(batch, row, col, values)

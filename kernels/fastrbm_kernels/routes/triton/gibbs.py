@@ -11,7 +11,7 @@ from torch import Tensor
 from fastrbm_kernels.job import Job
 from fastrbm_kernels.routes.triton.launch import Launcher, Layout
 from fastrbm_kernels.routes.triton.plan import Plan
-from fastrbm_kernels.routes.triton.sampling import Rung, half_sweep, reserve_draws, stream_of
+from fastrbm_kernels.routes.triton.sampling import Rung, half_sweep, mixed_half_sweep, reserve_draws, stream_of
 from fastrbm_kernels.routes.triton.schedule import STAGE, Team, begin, finish_phase, step_and_phase, team_of
 from fastrbm_kernels.routes.triton.tiles import (
     RUN,
@@ -106,6 +106,7 @@ def gibbs_kernel(
     chains: tl.int32,
     sweeps: tl.int32,
     first_chain: tl.int32,
+    layout: tl.tensor,
     scratch: tl.tensor,
     at: Offsets,
     members: tl.int32,
@@ -138,6 +139,10 @@ def gibbs_kernel(
             if phase == UP:
                 bias = state.hidden_bias
                 half_sweep(visible, weight, bias, hidden, team, stream, rung, None, statistics=None, S=S, DOWN=False)
+            elif layout is not None:
+                mixed_half_sweep(
+                    hidden, weight, state.visible_bias, visible, team, stream, rung, clamped, None, layout, S
+                )
             else:
                 bias = state.visible_bias
                 half_sweep(hidden, weight, bias, visible, team, stream, rung, clamped, statistics=None, S=S, DOWN=True)
@@ -181,7 +186,7 @@ class GibbsSweeps:
         ladder: tuple = (None, None, 0, 0, None)
         if tempering is not None:
             ladder = (*tempering, *tempering.inverse_temperatures.stride(), log_weights)
-        arguments = (rng, *ladder, clamped, chains, sweeps, first_chain)
+        arguments = (rng, *ladder, clamped, chains, sweeps, first_chain, launcher.column_layout)
         call = launcher.call(ChainState(visible, hidden, *parameters), arguments, self.layout(chains))
         launcher.run(call, launcher.patience(chains, products=1), first_tick=0, end_tick=2 + 2 * sweeps)
         return log_weights

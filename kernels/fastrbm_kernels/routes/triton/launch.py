@@ -11,7 +11,8 @@ import triton
 from torch import Tensor
 
 from fastrbm_kernels.job import Job
-from fastrbm_kernels.routes.triton.plan import Plan, padded
+from fastrbm_kernels.routes.triton.columns import layout_table, slot_count
+from fastrbm_kernels.routes.triton.plan import Plan, padded, slots_a_column
 from fastrbm_kernels.routes.triton.schedule import CONTROL_BYTES, INTERPRETED
 from fastrbm_kernels.state import AllReduce
 
@@ -36,6 +37,12 @@ class Shape(NamedTuple):
     weight_cols: int
     weight_depth: int
     tma: bool
+    # Of mixed visible units, and else 0.
+    gaussian: int = 0
+    binary: int = 0
+    columns: int = 0
+    codes: int = 0
+    slots: int = 0
 
 
 class Layout(NamedTuple):
@@ -95,8 +102,14 @@ class Launcher:
             weight_depth=tiles.weight_depth,
             tma=plan.tma,
         )
+        self.column_layout = None
+        if units := job.units:
+            codes = slots_a_column(units)
+            self.column_layout = layout_table(units, codes, job.device)
+            sizes = {"gaussian": units.gaussian, "binary": units.binary, "columns": units.columns}
+            self.shape = self.shape._replace(**sizes, codes=codes, slots=slot_count(units, codes))
         # The interpreter's bf16 is wrong.
-        self.operand_type = torch.float32 if job.highest else torch.float16 if INTERPRETED.value else operand_type
+        self.operand_type = torch.float32 if job.needs_fp32 else torch.float16 if INTERPRETED.value else operand_type
         self.cooperative = True
         self._constants = (self.shape, *constants)
         self._card_index = job.device.index if job.device.type == "cuda" else None

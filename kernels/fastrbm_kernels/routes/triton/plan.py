@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
-from fastrbm_kernels.job import JUMPS, UPDATES, Card, Job
+from fastrbm_kernels.job import JUMPS, UPDATES, Card, Job, size_class
+from fastrbm_kernels.mixed import Mixed
 from fastrbm_kernels.state import Rule
 
 # Per-program partial sums are added as one vector of this length.
@@ -12,6 +13,8 @@ MOST_PROGRAMS = 256
 _SHARED_RESERVE = 20 * 1024
 # Multiply-adds in one product, from which the products outweigh the barriers between them.
 _BIG_PRODUCT = 2**32
+# A tile holds two columns or more, since a call of Philox serves two.
+MOST_CODES = 32
 _TMA_SUFFIX = "-tma"
 
 
@@ -55,6 +58,11 @@ def padded(units: int) -> int:
     return -(-units // 16) * 16
 
 
+def slots_a_column(units: Mixed) -> int:
+    """See columns.py."""
+    return size_class(max([2, *units.groups]))
+
+
 def _card(job: Job) -> Card:
     assert job.card is not None
     return job.card
@@ -71,11 +79,13 @@ def _within_registers(tiles: Tiles, job: Job, variant: str) -> Tiles:
 
 def _tiles(job: Job, variant: str) -> Tiles:
     """With no more pipeline stages than the card's shared memory holds."""
-    tiles = (_FP32_TILES if job.highest else _TENSOR_CORE_TILES)[variant.removesuffix(_TMA_SUFFIX)]
+    tiles = (_FP32_TILES if job.needs_fp32 else _TENSOR_CORE_TILES)[variant.removesuffix(_TMA_SUFFIX)]
     tiles = _within_registers(tiles, job, variant)
+    if job.units:
+        tiles = replace(tiles, units=max(tiles.units, 2 * slots_a_column(job.units)))
     pass_values = (tiles.rows + tiles.units) * tiles.depth
     gradient_values = (tiles.weight_rows + tiles.weight_cols) * tiles.weight_depth
-    stage_bytes = (4 if job.highest else 2) * max(pass_values, gradient_values)
+    stage_bytes = (4 if job.needs_fp32 else 2) * max(pass_values, gradient_values)
     return replace(tiles, stages=min(tiles.stages, (_card(job).shared_memory - _SHARED_RESERVE) // stage_bytes))
 
 
@@ -86,7 +96,7 @@ def variants_for(job: Job) -> tuple[str, ...]:
         names = ["small" if rows <= 256 else "medium"]
     elif rows <= 256:
         names = ["small", "medium"]
-    elif job.highest or rows <= 1024:
+    elif job.needs_fp32 or job.units or rows <= 1024:
         names = ["medium", "small"]
     else:
         large = ["large" + _TMA_SUFFIX, "large"] if _card(job).capability >= 90 else ["large"]
@@ -100,9 +110,11 @@ def _team_size(job: Job, tiles: Tiles, programs: int) -> int:
     rows = job.rows / 4 if job.operation == JUMPS else job.chains or job.rows  # in a jump, only the scouts have teams
     blocks = math.ceil(rows / tiles.rows)
 
+    places = job.units.columns * slots_a_column(job.units) if job.units else job.visible
+
     def longest_queue(members: int) -> int:
         tiles_up = math.ceil(job.hidden / tiles.units / members)
-        tiles_down = math.ceil(job.visible / tiles.units / members)
+        tiles_down = math.ceil(places / tiles.units / members)
         return math.ceil(blocks / (programs // members)) * (tiles_up * job.visible + tiles_down * job.hidden)
 
     return min(range(1, programs + 1), key=longest_queue)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fastrbm_kernels.routes.triton.columns import project_to_slots, quantiles, units_of_slots
 from fastrbm_kernels.routes.triton.products import project, projection
 from fastrbm_kernels.routes.triton.schedule import Team
 from fastrbm_kernels.routes.triton.tiles import (
@@ -136,3 +137,50 @@ def half_sweep(
                     else:
                         values = tl.where(statistics.sampled, drawn, trimmed(probabilities, chains, UNITS, row, col))
                         store_with_sums(statistics.matrix, statistics.parts, row, col, values)
+
+
+@triton.jit
+def mixed_half_sweep(
+    hidden: Matrix,
+    weight: Matrix,
+    bias: tl.tensor,
+    states: Matrix,
+    team: Team,
+    stream: Stream,
+    rung: Rung,
+    clamped: tl.tensor,
+    statistics: Statistics,
+    layout: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """`half_sweep` down to mixed units, through tiles of slots."""
+    chains = states.height
+    for block in tl.range(team.first_block, tl.cdiv(chains, S.tile_rows), team.count, disable_licm=True):
+        row = block * S.tile_rows
+        for first in tl.range(team.member * S.tile_units, S.slots, team.members * S.tile_units, disable_licm=True):
+            units = units_of_slots(layout, first, S)
+            is_real = (units >= 0) & (units < S.visible)
+            field = project_to_slots(hidden, weight, units, row, S) + tl.load(bias + units, is_real, 0)[None, :]
+            if rung is None:
+                logits = field
+            else:
+                base = tl.load(rung.base_bias + units, is_real, 0)[None, :]
+                field -= base
+                logits = base + _temperatures(rung.now, rung, row, S.tile_rows)[:, None] * field
+            noise = uniforms(stream, row, first // S.codes, S.tile_rows, S.tile_units // S.codes)
+            chain = (row + tl.arange(0, S.tile_rows)[:, None]).to(tl.int64)
+            drawn = tl.where(chain < chains, quantiles(logits, noise, units, first, S), 0.0)
+            places, inside = (
+                states.start + chain * states.width + units[None, :],
+                (chain < chains) & (units >= 0)[None, :],
+            )
+            if clamped is not None:
+                fixed = tl.load(clamped + chain * S.visible + units[None, :], inside & is_real[None, :], 0) != 0
+                drawn = tl.where(fixed, tl.load(places, fixed, 0).to(tl.float32), drawn)
+                inside &= ~fixed
+            tl.store(places, drawn, inside)
+            if rung is not None:
+                _add_log_weights(rung, team.member, row, tl.sum(drawn * field, 1))
+            if statistics is not None:
+                sums = statistics.parts.start + tl.cast(block, tl.int64) * statistics.parts.width + units
+                tl.store(sums, tl.sum(drawn, 0), (units >= 0) & statistics.wanted)

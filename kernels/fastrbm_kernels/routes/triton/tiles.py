@@ -188,14 +188,13 @@ def batch_start(batches: Batches, step: int) -> tl.tensor:
 
 @triton.jit
 def gather_tile(
-    data: Matrix, order: tl.tensor, rows: int, row: int, col: int, ROWS: tl.constexpr, COLS: tl.constexpr
+    data: Matrix, order: tl.tensor, rows: int, row: int, across: tl.tensor, ROWS: tl.constexpr
 ) -> tl.tensor:
-    """A tile of the rows that `order` names, or with None of the first rows, in fp32.
+    """The columns `across` of some of the rows that `order` names, or with None of the first rows, in fp32.
 
     An index outside the data is never read, and gives NaN so that the step is refused.
     """
     down = row + tl.arange(0, ROWS)[:, None]
-    across = col + tl.arange(0, COLS)[None, :]
     index = (down if order is None else tl.load(order + down, down < rows, 0)).to(tl.int64)
     in_data = (index >= 0) & (index < data.height)
     values = tl.load(data.start + index * data.width + across, in_data & (down < rows) & (across < data.width), 0)

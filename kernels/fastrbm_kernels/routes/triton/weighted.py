@@ -11,7 +11,7 @@ from torch import Tensor
 from fastrbm_kernels.job import Job
 from fastrbm_kernels.routes.triton.launch import Join, Launcher, Layout, sums_between
 from fastrbm_kernels.routes.triton.plan import Plan
-from fastrbm_kernels.routes.triton.sampling import Statistics, half_sweep, reserve_draws, stream_of
+from fastrbm_kernels.routes.triton.sampling import Statistics, half_sweep, mixed_half_sweep, reserve_draws, stream_of
 from fastrbm_kernels.routes.triton.schedule import STAGE, begin, finish_phase, step_and_phase, team_of
 from fastrbm_kernels.routes.triton.tiles import Batches, Matrix, batch_rows, batch_start, copy_matrix, floats
 from fastrbm_kernels.routes.triton.weighted_phases import (
@@ -108,6 +108,7 @@ def weighted_kernel(
     first_chain: tl.int32,
     sampled_hidden: tl.int32,
     settings: Settings,
+    layout: tl.tensor,
     scratch: tl.tensor,
     at: Offsets,
     members: tl.int32,
@@ -136,7 +137,21 @@ def weighted_kernel(
             work = _workspace(scratch, at, rows, chains, S)
             stream = stream_of(state.rng, scratch + at.first_draw, step.to(tl.int64) * half_sweeps + phase, first_chain)
             in_last_sweep = phase >= half_sweeps - 2
-            if phase % 2 == 0:
+            if layout is not None and phase % 2 == 0:
+                mixed_half_sweep(
+                    hidden=work.hidden_states,
+                    weight=work.weight,
+                    bias=state.visible_bias,
+                    states=work.v.matrix,
+                    team=team_of(members),
+                    stream=stream,
+                    rung=None,
+                    clamped=None,
+                    statistics=Statistics(in_last_sweep, True, work.v.matrix, work.v.parts),
+                    layout=layout,
+                    S=S,
+                )
+            elif layout is None and phase % 2 == 0:
                 half_sweep(
                     source=work.hidden_states,
                     weight=work.weight,
@@ -179,7 +194,8 @@ def weighted_kernel(
         next_step = tl.where(phase == STAGE, 0, step + 1)
         if ((phase == STAGE) | (phase == weights_phase + 1)) & (next_step < steps):
             work = _workspace(scratch, at, batch_rows(batches, next_step), chains, S)
-            gather(Matrix(data, data_rows, S.visible), order + batch_start(batches, next_step), work.x, S)
+            inputs = Matrix(data, data_rows, S.visible if layout is None else S.columns)
+            gather(inputs, order + batch_start(batches, next_step), work.x, layout, S)
         finish_phase(launch, tick, team_only=(phase != STAGE) & (phase < half_sweeps - 1), TMA=S.tma)
 
 
@@ -249,6 +265,7 @@ class WeightedUpdates:
             *(data.shape[0], least_rows, longer_batches, steps, chains, rule.sweeps, first_chain),
             int(rule.sampled_hidden),
             Settings(float(rule.l1), float(rule.l2), float(rule.centered)),
+            launcher.column_layout,
         )
         call = launcher.call(state, arguments, self.layout(rows, chains))
         half_sweeps = 2 * rule.sweeps

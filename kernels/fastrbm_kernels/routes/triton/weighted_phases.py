@@ -5,6 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fastrbm_kernels import mixed
+from fastrbm_kernels.routes.triton.columns import column_of_units, expanded
 from fastrbm_kernels.routes.triton.products import add_outer, outer_product, project, projection
 from fastrbm_kernels.routes.triton.schedule import from_the_end
 from fastrbm_kernels.routes.triton.tiles import (
@@ -26,6 +28,7 @@ from fastrbm_kernels.routes.triton.tiles import (
 )
 from fastrbm_kernels.state import WeightedState
 
+LEAST_PRECISION, MOST_PRECISION = tl.constexpr(mixed.LEAST_PRECISION), tl.constexpr(mixed.MOST_PRECISION)
 _GATHERED_COLUMNS = tl.constexpr(32)
 # The largest value that a batch may hold: in fp16 the largest there is, and in fp32 one whose products stay finite.
 _MOST_FP16, _MOST_FP32 = tl.constexpr(65504.0), tl.constexpr(2.0**60)
@@ -65,14 +68,19 @@ class Settings(NamedTuple):
 
 
 @triton.jit
-def gather(data: Matrix, order: tl.tensor, x: Layer, S: tl.constexpr) -> None:
+def gather(data: Matrix, order: tl.tensor, x: Layer, layout: tl.tensor, S: tl.constexpr) -> None:
     """Values out of range become NaN. An infinity would only saturate the hidden units, and so pass for sound."""
     MOST: tl.constexpr = _MOST_FP32 if x.matrix.start.dtype.element_ty == tl.float32 else _MOST_FP16
     rows = x.matrix.height
     tiles = tile_count(rows, S.padded_visible, S.tile_rows, _GATHERED_COLUMNS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), disable_licm=True):
         row, col = tile_corner(tile, S.padded_visible, S.tile_rows, _GATHERED_COLUMNS)
-        values = gather_tile(data, order, rows, row, col, S.tile_rows, _GATHERED_COLUMNS)
+        units = col + tl.arange(0, _GATHERED_COLUMNS)[None, :]
+        if layout is None:
+            values = gather_tile(data, order, rows, row, units, S.tile_rows)
+        else:
+            values = gather_tile(data, order, rows, row, column_of_units(layout, units, S), S.tile_rows)
+            values = expanded(values, layout, units, S)
         values = tl.where(tl.abs(values) <= MOST, values, float("nan"))
         store_with_sums(x.matrix, x.parts, row, col, trimmed(values, rows, S.visible, row, col))
 
@@ -120,6 +128,12 @@ def store_statistics(work: Workspace, S: tl.constexpr) -> None:
 @triton.jit
 def _total(layer: Layer, start: int, COUNT: tl.constexpr, JOINED: tl.constexpr) -> tl.tensor:
     return load_run(layer.total, layer.parts.width, start, COUNT) if JOINED else column_sums(layer.parts, start, COUNT)
+
+
+@triton.jit
+def _are_squares(first: int, COUNT: tl.constexpr, GAUSSIAN: tl.constexpr) -> tl.tensor:
+    unit = first + tl.arange(0, COUNT)
+    return (unit >= GAUSSIAN) & (unit < 2 * GAUSSIAN)
 
 
 @triton.jit
@@ -179,6 +193,8 @@ def update_weights(
             old = load_tile(weight, row, col, ROWS, COLS)
             moved = old + rate * (gradient - settings.l2 * old)
             shrunk = moved - tl.clamp(moved, -rate * settings.l1, rate * settings.l1)
+            if S.gaussian:
+                shrunk = tl.where(_are_squares(row, ROWS, S.gaussian)[:, None], old, shrunk)
             new = trimmed(shrunk, S.visible, S.hidden, row, col)
             visible_correction = tl.sum((new - old) * hidden_centre, 1)
             hidden_correction = tl.sum((new - old) * visible_centre, 0)
@@ -199,12 +215,18 @@ def _update_bias(
     corrections: Matrix,
     rate: tl.tensor,
     first_run: tl.tensor,
+    GAUSSIAN: tl.constexpr,
 ) -> None:
     for start in range(first_run * RUN, units, tl.num_programs(0) * RUN):
         new_average = load_run(negative.mean, units, start, RUN)
         move = rate * (load_run(positive.mean, units, start, RUN) - new_average)
         move -= column_sums(corrections, start, RUN)
-        store_run(bias, units, start, load_run(bias, units, start, RUN) + move)
+        moved = load_run(bias, units, start, RUN) + move
+        if GAUSSIAN:
+            moved = tl.where(
+                _are_squares(start, RUN, GAUSSIAN), tl.clamp(moved, LEAST_PRECISION, MOST_PRECISION), moved
+            )
+        store_run(bias, units, start, moved)
         store_run(average, units, start, new_average)
 
 
@@ -222,6 +244,7 @@ def update_biases(state: WeightedState, work: Workspace, rate: tl.tensor, S: tl.
             corrections=work.visible_corrections,
             rate=rate,
             first_run=from_the_end(),
+            GAUSSIAN=S.gaussian,
         )
         _update_bias(
             bias=state.hidden_bias,
@@ -232,5 +255,6 @@ def update_biases(state: WeightedState, work: Workspace, rate: tl.tensor, S: tl.
             corrections=work.hidden_corrections,
             rate=rate,
             first_run=(from_the_end() + tl.num_programs(0) // 2) % tl.num_programs(0),
+            GAUSSIAN=0,
         )
     return sound
