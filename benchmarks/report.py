@@ -16,6 +16,7 @@ from benchmarks.problems import SHAPES
 
 ROOT = Path(__file__).parents[1]
 Row = dict[str, Any]
+IMPUTERS = ("fastrbm", "neighbours", "iterative")
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -278,8 +279,61 @@ def pretraining() -> str:
     return f"{caption}\n\n{_table(header, lines)}"
 
 
+def filling() -> str:
+    caption, cases = _study("tables")
+
+    def errors(rows: list[Row], kind: str) -> list[str]:
+        ours, *theirs = (np.mean([row[f"{name} {kind}"] for row in rows]) for name in IMPUTERS)
+        missed = " **missed**" * bool(ours > 1.1 * min(theirs))
+        return [", ".join(f"{error:.3f}" for error in (ours, *theirs)), f"{ours / min(theirs):.2f}{missed}"]
+
+    lines = []
+    for name in dict.fromkeys(case.split(":")[0] for case in cases):
+        rows, held_out = cases[f"{name}: filling"], cases[f"{name}: held out"]
+        scores = f"{_lowest(held_out, 'score')}, {_lowest(held_out, 'independent')}"
+        seconds = f"{np.median([row['processor_seconds'] for row in rows]):.0f} s"
+        lines.append([name, *errors(rows, "numbers"), *errors(rows, "categories"), seconds, scores])
+    header = ["table", "numbers", "ratio", "categories", "ratio", "time", "log-likelihood"]
+    return f"{caption}\n\n{_table(header, lines)}"
+
+
+def proteins() -> str:
+    caption, cases = _study("proteins")
+    figures = [
+        ("WW", "score", "test log-likelihood", 2),
+        ("WW", "frequencies", "samples' correlation with the frequencies", 4),
+        ("WW", "pairs", "and with the connected pair correlations", 3),
+        ("lattice", "score", "test log-likelihood", 2),
+        ("lattice", "ranking", "Spearman correlation with the folding probability", 3),
+    ]
+    lines = [
+        [f"{case}: {title}", *(_mean(cases[case], f"{library} {figure}", digits) for library in ("fastrbm", "rbms"))]
+        for case, figure, title, digits in figures
+    ]
+    for case, (row,) in cases.items():
+        if "sweep" in case:
+            ratio = row["rbms"] / row["fastrbm"]
+            lines.append([f"WW: {case}", _duration(row["fastrbm"]), f"{_duration(row['rbms'])}, {ratio:.0f}×"])
+        else:
+            seconds = row["processor_seconds"]
+            lines.append([f"{case}: training", _duration(seconds), f"5× that, at a rate of {row['rbms rate']}"])
+    return f"{caption}\n\n{_table(['', 'fastrbm', 'rbms'], sorted(lines, key=lambda line: line[0][0]))}"
+
+
 _SPEEDS = (steps, calls, cpu_goals)
-_STUDIES = (weighting, published, annealing, modes, peers, genomes, stability, mnist_500, pretraining)
+_STUDIES = (
+    weighting,
+    published,
+    annealing,
+    modes,
+    peers,
+    genomes,
+    stability,
+    mnist_500,
+    pretraining,
+    filling,
+    proteins,
+)
 TABLES = {table.__name__: table for table in (*_SPEEDS, *_STUDIES)}
 
 

@@ -54,7 +54,7 @@ def main(job, folder):
         Path(folder, f"jobs {rank}").write_text("\n".join(collective))
         return
     if job == "bad data":
-        shard[0, 0] = np.nan if rank else 0
+        shard[0, 0] = np.inf if rank else 0
     calls = iter(range(10**9))
 
     def interrupt(_job, _arguments):

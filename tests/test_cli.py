@@ -164,7 +164,7 @@ def test_settings_and_weights_give_the_model_that_python_gives(run, bits, widths
 
 
 def test_a_relu_model_takes_weights_but_not_bernoulli_settings(run, bits, table):
-    assert "Only a Bernoulli model takes --sweeps, --l1" in run("train bits.csv --model relu --l1 0 --sweeps 2 -o m", 1)
+    assert "or mixed model takes --sweeps, --l1" in run("train bits.csv --model relu --l1 0 --sweeps 2 -o m", 1)
     assert "--model bernoulli" in run("train digits.csv --drop label --learning-rate 0.1 -o m", 1)
     run(f"train weighted.csv --weights 3 --model relu --hidden 4 {SHORT} -o m")
     assert same_model(load("m"), ReluRBM(4, n_iter=4, batch_size=30, random_state=0).fit(BITS, sample_weight=WEIGHTS))

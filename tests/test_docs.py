@@ -24,6 +24,7 @@ OUTCOMES = {
     "README.md": [
         "features.shape == (1797, 32) and rbm.score(X > 0.5) > -21",
         "network(torch.tensor(X).float()).shape == (1797, 16)",
+        "(new_wines.target == 2).all() and 11 < new_wines.alcohol.mean() < 15",
     ],
     "api.md": [
         "np.square(relu.inverse_transform(codes) - X).mean() < 0.2 * X.var(0).mean()",
@@ -49,6 +50,15 @@ OUTCOMES = {
     "pretraining.md": [
         "(predicted == y).mean() > 0.9",
         "(autoencoder(torch.tensor(X).float()) - torch.tensor(X)).square().mean() < -stack.score(X)",
+    ],
+    "proteins.md": [
+        "contact == (2, 9) and np.mean([design[2] + design[9] in ('KE', 'EK') for design in designs]) > 0.9",
+        "effects.loc[0, 'A'] < -4 and effects.loc[2, family.iloc[0][9]] < -2 and abs(effects.loc[5, 'A']) < 1",
+    ],
+    "tables.md": [
+        "filled.mask(hidden).equals(holed) and (filled.species == flowers.species)[hidden[:, 4]].mean() > 0.8",
+        "(filled.iloc[:, 2] - flowers.iloc[:, 2])[hidden[:, 2]].abs().mean() < 0.5",
+        "abs(setosas.iloc[:, 2].mean() - 1.46) < 0.2 and surprise.mean() < 3.5",
     ],
     "scaling.md": ["model.n_iter_ == 3 and -model.score(X) < 0.3 * X.var(0).mean()"],
 }

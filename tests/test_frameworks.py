@@ -14,7 +14,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
-from fastrbm import BernoulliRBM, DeepBeliefNetwork, ReluLayer, ReluRBM, interop, nn
+from fastrbm import RBM, BernoulliRBM, DeepBeliefNetwork, ReluLayer, ReluRBM, interop, nn
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastrbm.TrainingWarning")
 
@@ -24,7 +24,13 @@ CANNOT_APPLY = {f"check_sample_weight_equivalence_on_{kind}_data": DRAWN for kin
 
 @pytest.mark.parametrize(
     "estimator",
-    [ReluRBM(3, n_iter=2), ReluLayer(n_iter=20), BernoulliRBM(3, n_iter=2), DeepBeliefNetwork([3, 2], n_iter=2)],
+    [
+        ReluRBM(3, n_iter=2),
+        ReluLayer(n_iter=20),
+        BernoulliRBM(3, n_iter=2),
+        RBM(3, n_iter=2),
+        DeepBeliefNetwork([3, 2], n_iter=2),
+    ],
     ids=lambda estimator: type(estimator).__name__,
 )
 def test_check_estimator(estimator, monkeypatch):

@@ -100,10 +100,9 @@ def spoiled(value):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (spoiled(np.nan), "NaN at row 77, column 3"),
-        (spoiled(-np.inf), "infinity"),
+        (spoiled(-np.inf), "infinity at row 77, column 3"),
         (spoiled(1e60), "float32"),
-        (scipy.sparse.csr_array(spoiled(np.nan)), "NaN at row 77"),
+        (scipy.sparse.csr_array(spoiled(np.inf)), "infinity at row 77"),
         (BITS[:0], "no rows"),
         (BITS[0], "2D"),
         (BITS.reshape(-1, 3, 4), "reshape"),
@@ -119,6 +118,13 @@ def test_bad_data_are_refused_and_the_old_model_stays(make, data, message):
         with pytest.raises(ValueError, match=message):
             method(data)
     np.testing.assert_array_equal(model.transform(BITS), before)
+
+
+@pytest.mark.parametrize("model", [ReluRBM(4), DeepBeliefNetwork([4, 2]), DeepBeliefNetwork([BernoulliRBM(4)])])
+@pytest.mark.parametrize("container", [np.asarray, scipy.sparse.csr_array])
+def test_a_model_that_cannot_sum_out_a_missing_cell_names_it(model, container):
+    with pytest.raises(ValueError, match="NaN at row 77, column 3"):
+        model.fit(container(spoiled(np.nan)))
 
 
 @pytest.mark.parametrize(
@@ -305,7 +311,7 @@ def test_the_features_of_sparse_rows_are_those_of_dense_ones(density, dtype, kin
     np.testing.assert_allclose(features, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("value", [2.0, np.nan])
+@pytest.mark.parametrize("value", [2.0, np.inf])
 def test_a_bad_cell_of_sparse_rows_is_named(value):
     model = BernoulliRBM.from_parameters(np.ones((40, 7)), np.zeros(40), np.zeros(7))
     with pytest.raises(ValueError, match="row 3, column 5"):

@@ -66,7 +66,7 @@ def test_a_dead_rank_ends_the_job_with_an_error(tmp_path):
 
 
 def test_bad_data_on_one_rank_stops_all(tmp_path):
-    assert all(code == 1 and "contains NaN" in message for message, code in run_ranks("bad data", 2, tmp_path))
+    assert all(code == 1 and "contains infinity" in message for message, code in run_ranks("bad data", 2, tmp_path))
 
 
 def test_a_signal_to_one_rank_stops_all_with_a_whole_checkpoint(tmp_path):

@@ -151,6 +151,8 @@ def test_a_columns_numbers_come_back_from_their_codes(values):
         (["ACGT", "ACG"], "Sequence 1 has 3 letters"),
         (TABLE.assign(name=[f"animal {n}" for n in range(600)]), "'name' .* free text or identifiers"),
         (TABLE.assign(id=range(1, 601)), "'id' numbers the rows"),
+        (TABLE.assign(size=[f"{n % 40}.5 mm" for n in range(600)]), "'size' holds numbers with a unit"),
+        (TABLE.assign(size=["#DIV/0!", *[1, 2, 3] * 199, 1, 2]), "'size' holds '#DIV/0!' among its numbers"),
         (TABLE.assign(nothing=None), "Every cell of column 'nothing' is missing"),
         (TABLE.assign(born=pd.Timestamp(0)), "'born' has the type datetime"),
         (TABLE.assign(kilos=np.inf), "'kilos' contains infinity"),

@@ -77,11 +77,12 @@ def test_no_row_vanishes_whatever_its_holes(tmp_path):
     [
         ">one\nAC-\nDEF\n>two\nACKDEW",
         ";note\n>one\r\nAC-DEF\r\n\r\n>two\r\nACKDEW\r\n",
+        ">one\rAC-DEF\r>two\rACKDEW\r",
         ">one\nAC-..DEF\n>two\nACKyyDEW\n",
         "#A3M#\n>ss_pred\nCCHHHC\n>one\nAC-DEF\n>two\nACKyyDEW\n",
         "# STOCKHOLM 1.0\n#=GF ID test\none AC-..D\ntwo ACKyyD\n\none EF\ntwo EW\n//\n",
     ],
-    ids=["fasta", "windows", "a2m", "a3m", "stockholm"],
+    ids=["fasta", "windows", "old mac", "a2m", "a3m", "stockholm"],
 )
 def test_an_alignment_is_the_same_in_every_format(text, tmp_path):
     (tmp_path / "family").write_bytes(text.encode())
@@ -95,6 +96,7 @@ def test_an_alignment_is_the_same_in_every_format(text, tmp_path):
         (">one\nacde\n>two\nacd\n", "'two' has 3 letters"),
         (CSV + "cat,1\n", "line 42: it has 2 cells"),
         (VCF + "1\t30\n", "VCF cannot be read"),
+        ("kind,kilos\ncat,4\ndog,9\nTotal,13\n", "last row is marked 'Total'"),
         ("", "no rows"),
     ],
 )
@@ -187,5 +189,5 @@ def test_samples_of_genotypes_hold_heterozygotes(run, tmp_path):
 
 def test_a_slip_among_numbers_does_not_make_them_categories(run, tmp_path):
     (tmp_path / "table.csv").write_text("a,b\n" + "0,1\n1,0\n" * 20 + "l,0\n")
-    assert "column 'a' holds 'l' among its numbers" in run("train table.csv -o model", fails=True)
+    assert "Column 'a' holds 'l' among its numbers" in run("train table.csv -o model", fails=True)
     assert "categorical: 1" in run("train table.csv -o model --categorical a")

@@ -19,10 +19,12 @@ OTHER_OPERATIONS = (
     *("constant", "stable-layer", "published-layer", "stable-ranks", "published-ranks", "stable-passes"),
     *("published-passes", "sweeps", "clamped", "tempered-clamped", "weighted-ranks"),
 )
+MIXED_OPERATIONS = ("potts-sweeps", "potts-weighted", "mixed-annealing", "mixed-weighted")
 MATRIX = [
     *((card, [f"{name}:{size}" for size in EVERY_VARIANT]) for card in SHARED_MEMORY for name in MAIN_OPERATIONS),
     *((card, ["published:fp32", "weighted:fp32"]) for card in SHARED_MEMORY),
     *((card, ["jumps:mnist", "jumps:odd"]) for card in SHARED_MEMORY),
+    *((card, [f"{name}:mnist" for name in MIXED_OPERATIONS]) for card in (80, 90)),
     (80, [f"{name}:odd:large" for name in OTHER_OPERATIONS]),
     (90, [f"{name}:odd:large" for name in OTHER_OPERATIONS]),
     (90, [f"{name}:big:large-tma" for name in OTHER_OPERATIONS]),
@@ -38,12 +40,13 @@ def compiled(card, jobs):
     results = [json.loads(line) for line in run.stdout.splitlines()]
     assert len(results) >= len(jobs)
     for result in results:
-        _, size, variant = result["job"].split(":")
+        name, size, variant = result["job"].split(":")
         uses = result["uses"]
         assert result["binaries"] == 1, "new rows, steps, ranks' phases or alignments must not compile again"
         assert result["stack"] == 0, result
         assert result["shared"] <= SHARED_MEMORY[card], result
-        assert any("mma" in word for word in uses) != (size == "fp32"), "tensor cores, but never for fp32"
+        is_fp32 = size == "fp32" or name.startswith("mixed")
+        assert any("mma" in word for word in uses) != is_fp32, "tensor cores, but never for fp32"
         assert ("cp.async.bulk.tensor" in uses) == variant.endswith("tma")
         assert "cp.async.cg" in uses or variant.endswith("tma"), "operand loads must be pipelined"
         assert "trap" in uses, "a barrier must give up in the end"

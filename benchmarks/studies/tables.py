@@ -31,7 +31,7 @@ def table(name: str, folder: Path) -> pd.DataFrame:
     return frame.dropna().reset_index(drop=True)
 
 
-def _by_scikit_learn(imputer: Any, holed: pd.DataFrame, numbers: list[str]) -> pd.DataFrame:
+def _with_indicators(imputer: Any, holed: pd.DataFrame, numbers: list[str]) -> pd.DataFrame:
     """It gets standardised numbers, and an indicator for each category."""
     mean, deviation = holed[numbers].mean(), holed[numbers].std()
     words = {
@@ -45,6 +45,17 @@ def _by_scikit_learn(imputer: Any, holed: pd.DataFrame, numbers: list[str]) -> p
     return (pd.DataFrame(filled[0], columns=numbers) * deviation + mean).assign(**categories)
 
 
+def _with_numbered_categories(imputer: Any, holed: pd.DataFrame, numbers: list[str]) -> pd.DataFrame:
+    """A regression learns little of one indicator while the others are missing too, so this suits it better."""
+    words = {name: holed[name].astype("category").cat for name in holed.drop(columns=numbers)}
+    coded = holed.assign(**{name: word.codes.where(word.codes >= 0) for name, word in words.items()})
+    mean, deviation = coded.mean(), coded.std()
+    filled = pd.DataFrame(imputer.fit_transform((coded - mean) / deviation), columns=coded.columns) * deviation + mean
+    for name, word in words.items():
+        filled[name] = word.categories[filled[name].round().clip(0, len(word.categories) - 1).astype(int)]
+    return filled
+
+
 def filling(seed: int, truth: pd.DataFrame, settings: dict[str, Any] | None = None) -> dict[str, Any]:
     """The root mean squared error of standardised numbers, and the share of wrong categories."""
     hidden = pd.DataFrame(np.random.default_rng(seed).random(truth.shape) < HIDDEN_SHARE, columns=truth.columns)
@@ -54,11 +65,8 @@ def filling(seed: int, truth: pd.DataFrame, settings: dict[str, Any] | None = No
     figures: dict[str, Any] = {"processor_seconds": time.process_time() - start}
     numbers = [name for name, kind in model.kinds_.items() if kind == "gaussian"]
     words = [name for name in truth if name not in numbers]
-    for name, imputer in {
-        "neighbours": KNNImputer(n_neighbors=10),
-        "iterative": IterativeImputer(random_state=0),
-    }.items():
-        results[name] = _by_scikit_learn(imputer, holed, numbers)
+    results["neighbours"] = _with_indicators(KNNImputer(n_neighbors=10), holed, numbers)
+    results["iterative"] = _with_numbered_categories(IterativeImputer(random_state=0), holed, numbers)
     for name, filled in results.items():
         errors = ((filled[numbers] - truth[numbers]) / truth[numbers].std()).to_numpy()[hidden[numbers]]
         wrong = (filled[words].to_numpy() != truth[words].to_numpy())[hidden[words]]

@@ -15,7 +15,6 @@ from fastrbm.cli.report import Report
 from fastrbm.data.columns import with_gaps
 from fastrbm.data.sequences import reweighted
 from fastrbm.files import Records, Table, read_records, weights, write
-from fastrbm.files.cells import stray_word
 from fastrbm.files.columns import select
 
 
@@ -75,12 +74,6 @@ def new_run(options: Namespace, settings: dict[str, Any]) -> tuple[RBM, Any, np.
     row_weights = read_weights(options, rows, model)
     if isinstance(rows, pd.DataFrame):
         rows = rows.drop(columns=[*dropped, *weight_columns])
-        for name, cells in rows.items():
-            if name not in kinds and (word := stray_word(cells)):
-                raise ValueError(
-                    f"{options.file}: column {name!r} holds {word!r} among its numbers. Correct that cell, or pass "
-                    "the column to --categorical or --drop."
-                )
     return model, rows, row_weights
 
 

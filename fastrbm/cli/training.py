@@ -66,7 +66,9 @@ def _refuse_settings(options: Namespace, reason: str) -> None:
 
 def _needs_mixed_model(table: Table, options: Namespace) -> bool:
     """Whether the columns that are to be learnt have words or holes, or are genotypes."""
-    left_out = select(table, [*options.drop, *filter(None, [options.weights])], "--drop")
+    left_out = select(table, options.drop, "--drop")
+    if options.weights is not None:
+        left_out.add(choose_column(table, options.weights))
     kept = np.setdiff1d(np.arange(table.shape[1]), list(left_out))
     if np.isin(kept, list(table.flaws)).any() or np.isnan(table.extremes[:, kept]).any():
         return True

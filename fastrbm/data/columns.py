@@ -15,6 +15,7 @@ MOST_CATEGORIES = 1000
 MOST_WHOLE_CATEGORIES = 10
 # With more values than this, nearly all of them different, a column names its rows and says nothing about them.
 _FEWEST_IDENTIFIERS = 20
+_NUMBER_WITH_A_UNIT = r"[-+]?[$€£¥]? ?[-+]?\d[\d.,]* ?\D{0,8}"
 # A bend must gain a row so many nats over a straight line.
 _WORTH_OF_A_BEND = 0.05
 _MOST_ROWS_FOR_A_BEND = 4096
@@ -173,20 +174,33 @@ def _in_order(name: Name, known: pd.Series, distinct: Sequence[Any]) -> tuple[An
     return tuple(values if is_ordered else sorted(values, key=lambda value: (isinstance(value, str), value)))
 
 
+def _check_words(name: Name, known: pd.Series, cure: str) -> None:
+    """Refuses text that is unlikely to be meant as categories."""
+    counts = known.value_counts()
+    words = counts.index.map(str)
+    is_word = np.isnan(pd.to_numeric(words.str.replace(",", ""), errors="coerce").to_numpy(float))
+    if 0 < 10 * counts[is_word].sum() <= len(known):
+        raise ValueError(f"Column {name!r} holds {words[is_word][0]!r} among its numbers. Correct that cell, {cure}")
+    if is_word.sum() > MOST_WHOLE_CATEGORIES and words.str.fullmatch(_NUMBER_WITH_A_UNIT).all():
+        raise ValueError(f"Column {name!r} holds numbers with a unit, as in {words[0]!r}. Remove the unit, {cure}")
+    if len(counts) > max(_FEWEST_IDENTIFIERS, len(known) // 2):
+        raise ValueError(
+            f"Column {name!r} has {len(counts):,} different values in {len(known):,} rows, so it looks like free text "
+            f"or identifiers; {cure}"
+        )
+
+
 def _kind_of(name: Name, known: pd.Series, distinct: int) -> str:
-    cure = f"Drop it, or say that it is categorical: with columns={{{name!r}: 'categorical'}}, or --categorical."
+    cure = f"drop the column, or say that it is categorical with columns={{{name!r}: 'categorical'}} or --categorical."
     if known.dtype.kind in "iuf":
         values = numbers_in(known, name)
         whole = (values == values.round()).all()
         if whole and _FEWEST_IDENTIFIERS < distinct == len(values) == np.ptp(values) + 1:
-            raise ValueError(f"Column {name!r} numbers the rows, so it looks like identifiers. {cure}")
+            raise ValueError(f"Column {name!r} numbers the rows, so it looks like identifiers; {cure}")
         if distinct > (min(MOST_WHOLE_CATEGORIES, max(len(values) // 2, 2)) if whole else 2):
             return "gaussian"
-    elif known.dtype != "category" and distinct > max(_FEWEST_IDENTIFIERS, len(known) // 2):
-        raise ValueError(
-            f"Column {name!r} has {distinct:,} different values in {len(known):,} rows, so it looks like free text or "
-            f"identifiers. {cure}"
-        )
+    elif known.dtype != "category":
+        _check_words(name, known, cure)
     return "binary" if distinct == 2 else "categorical"
 
 

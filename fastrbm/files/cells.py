@@ -28,6 +28,7 @@ from .text import COMMENT, HEAD_LINES, SKIPPED
 # Among words, "none" and "-" may well be meant.
 _MISSING_AMONG_WORDS = {"", "na", "n/a", "#n/a", "nan", "null", "?"}
 _CODE = re.compile(r"0\d+")  # such as a postcode, whose zero would be lost as a number
+_TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 # A spreadsheet would run text that starts so, unless an apostrophe stands before it.
 FORMULA = re.compile(r"'*(?:[=@]|[-+\t\r].)", re.DOTALL)
 
@@ -129,11 +130,7 @@ def _typed(cells: pd.Series, decimal: str | None) -> pd.Series:
 def typed(cells: pd.DataFrame, decimal: str | None) -> pd.DataFrame:
     """A column whose cells are all numbers or missing becomes numbers. The others stay words."""
     columns = [_typed(own, decimal) for _, own in cells.items()]
+    for words in (column for column in columns if column.dtype.kind == "O" and len(column) > 1):
+        if _TOTAL.fullmatch(str(words.iloc[-1])) and (words == words.iloc[-1]).sum() == 1:
+            raise ValueError(f"its last row is marked {words.iloc[-1]!r}, so it is no example. Remove that row.")
     return pd.concat(columns, axis=1).set_axis(cells.columns, axis=1)
-
-
-def stray_word(cells: pd.Series) -> str | None:
-    """One of the words in a column that is mostly numbers, where it is likelier a slip than a category."""
-    counts = cells.value_counts() if cells.dtype.kind == "O" and cells.dtype != "category" else pd.Series()
-    is_word = np.array([all(to_number(str(cell), mark) is None for mark in ".,") for cell in counts.index], bool)
-    return str(counts.index[is_word][0]) if 0 < 10 * counts[is_word].sum() <= counts.sum() else None

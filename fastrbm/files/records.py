@@ -19,7 +19,7 @@ _STARTS = {
     "parquet": rb"PAR1",
     "vcf": rb"##fileformat=VCF|BCF\x02",
     "stockholm": rb"\s*# STOCKHOLM",
-    "fasta": rb"(\s*[#;][^\n]*\n)*\s*>[^\n]*\n\s*[A-Za-z.*?-]",
+    "fasta": rb"(\s*[#;][^\r\n]*[\r\n])*\s*>[^\r\n]*[\r\n]\s*[A-Za-z.*?-]",
 }
 
 
@@ -74,8 +74,8 @@ def read_records(
 
     Example:
         >>> _ = open("family.fasta", "w").write(">one\\nAC-T\\n>two\\nACGT\\n")
-        >>> fastrbm.files.read_records("family.fasta").data.to_dict()
-        {'one': 'AC-T', 'two': 'ACGT'}
+        >>> fastrbm.files.read_records("family.fasta").data["two"]
+        'ACGT'
     """
     path, kind = os.fspath(path), record_format(path, variable)
     if kind is None and is_array_file(path, variable):
