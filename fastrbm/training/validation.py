@@ -59,18 +59,20 @@ def _row_scores(learner: Learner, data: TrainingSet, progress: Progress, care: i
     )
 
 
-def _look_for_memorising(learner: Learner, data: TrainingSet, progress: Progress, stepper: Stepper) -> None:
-    """Each time that training has doubled in length, asks whether hardly any of its gain carried over to new rows."""
+def _memorised_since_milestone(learner: Learner, data: TrainingSet, progress: Progress) -> float | None:
+    """Each time that training has doubled in length: the gap to new rows, if hardly any gain carried over to them."""
     earlier = progress.milestone
     if progress.epoch < (2 * earlier.epoch if earlier else FIRST_MILESTONE * progress.epochs):
-        return
+        return None
     latest = _row_scores(learner, data, progress, MILESTONE_CARE)
     assert latest is not None
     progress.milestone = Milestone(progress.epoch, latest)
-    if earlier is not None:
-        held, trained, noise = data.ranks.gather(_gains(latest, earlier.row_scores))[0]
-        if trained > 0 and held < LEAST_CARRIED_OVER * trained and trained - held > 2 * noise:
-            stepper.resist_memorising((trained - held) * progress.epoch / (progress.epoch - earlier.epoch))
+    if earlier is None:
+        return None
+    held, trained, noise = data.ranks.gather(_gains(latest, earlier.row_scores))[0]
+    if trained > 0 and held < LEAST_CARRIED_OVER * trained and trained - held > 2 * noise:
+        return (trained - held) * progress.epoch / (progress.epoch - earlier.epoch)
+    return None
 
 
 def check(learner: Learner, data: TrainingSet, progress: Progress) -> Check:
@@ -106,14 +108,27 @@ def act_on(latest: Check, learner: Learner, data: TrainingSet, progress: Progres
     score, settling_share = latest.figures["validation_score"], stepper.settling_share
     fraction = 1.0 if progress.finished else float(progress.fractions(progress.epoch, step=0, steps=1)[0])
     progress.worse_checks = progress.worse_checks + 1 if latest.overfitted else 0
-    if progress.best is None or score >= progress.best.score:
+
+    def snapshot() -> Best:
+        assert latest.row_scores is not None
         copies = [tensor.clone() for tensor in learner.model_tensors()]
-        progress.best = Best(progress.epoch, fraction, score, copies, latest.row_scores)
+        return Best(progress.epoch, fraction, score, copies, latest.row_scores)
+
+    if progress.best is None or score >= progress.best.score:
+        progress.best = snapshot()
+    stop = progress.worse_checks >= PATIENCE and progress.epoch >= 1.25 * progress.best.epoch
 
     if stepper.can_resist_memorising and not progress.finished:
-        _look_for_memorising(learner, data, progress, stepper)
+        memorised = _memorised_since_milestone(learner, data, progress)
+        # Going back to an early best leaves a model undertrained, so by default a prior gets its chance first.
+        if memorised is None and stop and progress.held_rows_return:
+            held, trained, _ = data.ranks.gather(_gains(latest.row_scores, progress.best.row_scores))[0]
+            memorised = trained - held
+        if memorised is not None:
+            stepper.resist_memorising(memorised)
+            if progress.held_rows_return:
+                progress.best, progress.worse_checks, stop = snapshot(), 0, False
 
-    stop = progress.worse_checks >= PATIENCE and progress.epoch >= 1.25 * progress.best.epoch
     if stop and progress.may_stop_early and not progress.finished:
         _finish_quickly_from(progress.best, learner, progress, settling_share)
     if progress.held_rows_return and (stop or fraction >= RETURN_FRACTION):
