@@ -29,6 +29,12 @@ def test_it_comes_on_for_spare_units_and_helps_new_rows(fitted):
     assert fitted.score(TEST) > without.score(TEST) + 0.05
 
 
+def test_a_default_fit_takes_the_prior_before_it_stops_early(monkeypatch):
+    monkeypatch.setattr("fastrbm.training.validation.FIRST_MILESTONE", 1)
+    stopped, model = (BernoulliRBM(64, l2=l2, random_state=0).fit(TRAIN[:200]) for l2 in (0, "auto"))
+    assert model.diagnostics_["l2"] > 0 and model.n_iter_ > 2 * stopped.n_iter_
+
+
 def test_it_stays_off_while_new_rows_gain_too(binary_digits):
     model = BernoulliRBM(12, n_iter=100, validation_fraction=0.2, random_state=0)
     without = clone(model).set_params(l2=0).fit(binary_digits)

@@ -119,8 +119,15 @@ def test_the_rate_follows_its_schedule_and_l1_gives_exact_zeros(split):
 def test_defaults_do_not_overfit_noise():
     train, test = np.random.default_rng(0).random((2, 100, 40)) < 0.5
     default, endless = (BernoulliRBM(16, n_iter=n_iter, random_state=0).fit(train) for n_iter in ("auto", 1000))
-    assert default.n_iter_ < 500 and endless.n_iter_ == 1000
+    assert endless.n_iter_ == 1000
     assert default.score(test) > 40 * np.log(0.5) - 1.5 > endless.score(test) + 2
+
+
+def test_a_fit_that_its_prior_cannot_restrain_still_stops_early():
+    rows = np.random.default_rng(0).random((260, 200)) < 0.5
+    model = BernoulliRBM(128, random_state=0).fit(rows[:60])
+    assert model.diagnostics_["l2"] > 0 and model.n_iter_ < 1000
+    assert model.score(rows[60:]) > 200 * np.log(0.5) - 3
 
 
 def test_a_whole_n_iter_runs_every_epoch_and_keeps_the_best_parameters():

@@ -108,14 +108,9 @@ def act_on(latest: Check, learner: Learner, data: TrainingSet, progress: Progres
     score, settling_share = latest.figures["validation_score"], stepper.settling_share
     fraction = 1.0 if progress.finished else float(progress.fractions(progress.epoch, step=0, steps=1)[0])
     progress.worse_checks = progress.worse_checks + 1 if latest.overfitted else 0
-
-    def snapshot() -> Best:
-        assert latest.row_scores is not None
-        copies = [tensor.clone() for tensor in learner.model_tensors()]
-        return Best(progress.epoch, fraction, score, copies, latest.row_scores)
-
     if progress.best is None or score >= progress.best.score:
-        progress.best = snapshot()
+        copies = [tensor.clone() for tensor in learner.model_tensors()]
+        progress.best = Best(progress.epoch, fraction, score, copies, latest.row_scores)
     stop = progress.worse_checks >= PATIENCE and progress.epoch >= 1.25 * progress.best.epoch
 
     if stepper.can_resist_memorising and not progress.finished:
@@ -126,8 +121,8 @@ def act_on(latest: Check, learner: Learner, data: TrainingSet, progress: Progres
             memorised = trained - held
         if memorised is not None:
             stepper.resist_memorising(memorised)
-            if progress.held_rows_return:
-                progress.best, progress.worse_checks, stop = snapshot(), 0, False
+    if progress.automatic_l2 and progress.held_rows_return:
+        stop = fraction >= RETURN_FRACTION and progress.worse_checks >= PATIENCE
 
     if stop and progress.may_stop_early and not progress.finished:
         _finish_quickly_from(progress.best, learner, progress, settling_share)
