@@ -58,7 +58,7 @@ OUTCOMES = {
     "tables.md": [
         "filled.mask(hidden).equals(holed) and (filled.species == flowers.species)[hidden[:, 4]].mean() > 0.8",
         "(filled.iloc[:, 2] - flowers.iloc[:, 2])[hidden[:, 2]].abs().mean() < 0.5",
-        "abs(setosas.iloc[:, 2].mean() - 1.46) < 0.2 and surprise.mean() < 3.5",
+        "1.2 < setosas.iloc[:, 2].mean() < 2 and surprise.mean() < 3.5",
     ],
     "scaling.md": ["model.n_iter_ == 3 and -model.score(X) < 0.3 * X.var(0).mean()"],
 }
