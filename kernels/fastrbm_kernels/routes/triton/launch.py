@@ -106,8 +106,13 @@ class Launcher:
         if units := job.units:
             codes = slots_a_column(units)
             self.column_layout = layout_table(units, codes, job.device)
-            sizes = {"gaussian": units.gaussian, "binary": units.binary, "columns": units.columns}
-            self.shape = self.shape._replace(**sizes, codes=codes, slots=slot_count(units, codes))
+            self.shape = self.shape._replace(
+                gaussian=units.gaussian,
+                binary=units.binary,
+                columns=units.columns,
+                codes=codes,
+                slots=slot_count(units, codes),
+            )
         # The interpreter's bf16 is wrong.
         self.operand_type = torch.float32 if job.needs_fp32 else torch.float16 if INTERPRETED.value else operand_type
         self.cooperative = True
