@@ -5,7 +5,7 @@ They have it easier than fastrbm: they gather no shuffled rows, keep no log, and
 
 import torch
 from torch import Tensor
-from torch.nn.functional import leaky_relu
+from torch.nn.functional import leaky_relu, pad
 
 LEAK, RATE = 0.01, 0.002
 
@@ -56,6 +56,14 @@ def _draw(logits: Tensor, like: Tensor) -> Tensor:
 
 def sweep(v: Tensor, operand: Tensor, bv: Tensor, bh: Tensor) -> None:
     v.copy_(_draw(_draw(v @ operand + bh, v) @ operand.T + bv, v))
+
+
+def potts_sweep(codes: Tensor, operand: Tensor, bv: Tensor, bh: Tensor) -> None:
+    """`bv` is (sites, letters). `operand` has a row for each of its entries, and may have more as padding."""
+    v = (codes[..., None] == torch.arange(bv.shape[1], device=codes.device)).flatten(1).to(operand.dtype)
+    h = _draw(pad(v, (0, len(operand) - bv.numel())) @ operand + bh, v)
+    logits = (h @ operand.T)[:, : bv.numel()].unflatten(1, bv.shape) + bv
+    codes.copy_((logits - (-torch.rand_like(logits).log()).log()).argmax(2))
 
 
 def pcd_update(x: Tensor, w: Tensor, bv: Tensor, bh: Tensor, h: Tensor) -> None:

@@ -40,11 +40,11 @@ def starting_model(visible: int, hidden: int, device: torch.device) -> Parameter
     return Parameters(*(tensor.to(device) for tensor in (weight, torch.zeros(visible), torch.zeros(hidden))))
 
 
-def _fast_type(device: torch.device) -> torch.dtype:
+def fast_type(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
 
 
-def _as_graph(run: Callable[[], Any], state: list[Tensor], device: torch.device) -> Callable[[], Any]:
+def as_graph(run: Callable[[], Any], state: list[Tensor], device: torch.device) -> Callable[[], Any]:
     if device.type != "cuda":
         return run
     start, side, graph = [tensor.clone() for tensor in state], torch.cuda.Stream(device), torch.cuda.CUDAGraph()
@@ -65,7 +65,7 @@ def _by_hand(work: str, x: Tensor, model: Parameters, steps: int, compile_it: bo
     off = 0.0 if "step" in work else -30.0  # the bias that keeps a padding unit at 0
     w = pad(model.weight, (0, more_hidden, 0, more_visible))
     bv, bh = pad(model.visible_bias, (0, more_visible), value=off), pad(model.hidden_bias, (0, more_hidden), value=off)
-    x = pad(x, (0, more_visible)).to(_fast_type(x.device) if fast and len(x) > 1 else torch.float32)
+    x = pad(x, (0, more_visible)).to(fast_type(x.device) if fast and len(x) > 1 else torch.float32)
     h, zeros = x.new_zeros(len(x), len(bh)), [torch.zeros_like(tensor) for tensor in (w, bv, bh, bh)]
     ways: dict[str, tuple[Callable[..., None], list[Tensor]]] = {
         "ReLU step": (by_hand.stable_step, [x, w, bv, bh, *zeros[:3], x.float().mean(0) / 2, zeros[3]]),
@@ -88,7 +88,7 @@ def _by_hand(work: str, x: Tensor, model: Parameters, steps: int, compile_it: bo
     def result() -> Any:
         return x[:, :visible] if work == "sweep" else (w[:visible, :hidden], bv[:visible], bh[:hidden])
 
-    return Entry(_as_graph(run, arguments, x.device) if compile_it else run, arguments, result)
+    return Entry(as_graph(run, arguments, x.device) if compile_it else run, arguments, result)
 
 
 def compiled(work: str, x: Tensor, model: Parameters, steps: int) -> Entry:
@@ -102,7 +102,7 @@ def eager(work: str, x: Tensor, model: Parameters, steps: int) -> Entry:
 
 def products(work: str, x: Tensor, model: Parameters, steps: int) -> Entry:
     """The step's matrix products and nothing else: the floor for large shapes. Its result is the first product."""
-    dtype, more = (_fast_type(x.device), [-n % 16 for n in model.weight.shape]) if x.is_cuda else (x.dtype, [0, 0])
+    dtype, more = (fast_type(x.device), [-n % 16 for n in model.weight.shape]) if x.is_cuda else (x.dtype, [0, 0])
     v, w = pad(x, (0, more[0])).to(dtype), pad(model.weight, (0, more[1], 0, more[0])).to(dtype)
     h, sweeps = v @ w, PCD_SWEEPS.get(work, 1)
     ups, downs, outers = (1, 1, 0) if work == "sweep" else (1 + sweeps, sweeps, 2) if work in PCD_SWEEPS else (3, 2, 2)
@@ -116,7 +116,7 @@ def products(work: str, x: Tensor, model: Parameters, steps: int) -> Entry:
         for left, right, out in pairs * steps:
             torch.mm(left, right, out=out)
 
-    return Entry(_as_graph(run, [], x.device), [], lambda: pairs[0][2][:, : model.weight.shape[1]])
+    return Entry(as_graph(run, [], x.device), [], lambda: pairs[0][2][:, : model.weight.shape[1]])
 
 
 @dataclass
