@@ -85,6 +85,11 @@ def open_column(values: Any, name: str) -> Source:
     return open_source(values, name)
 
 
+def _share(total: Tensor, weight: Tensor | float) -> Tensor:
+    """Their ratio, and 0 for a column that has no weight."""
+    return (total / weight).nan_to_num_(0, 0, 0) if isinstance(weight, Tensor) else total / (weight or 1)
+
+
 class Scan:
     """This rank's rows, checked and summed. Sums are taken about the first row, so a large offset costs no digits.
 
@@ -103,7 +108,9 @@ class Scan:
     ) -> None:
         first = 0 if weights is None else int(np.argmax(weights > 0))
         self.rows = source.rows
-        self.origin = source.read(slice(first, first + 1))[0].to(device).float().double().nan_to_num_()
+        self.origin = source.read(slice(first, first + 1))[0].to(device).float().double()
+        if allow_nan:
+            self.origin.nan_to_num_()
         self.total, self.squares, self.absent = self.origin.new_zeros(3, source.width)
         self.has_negative = self.has_missing = False
         self.weight = float(source.rows if weights is None else weights.sum())
@@ -156,9 +163,11 @@ class Scan:
         return mixed
 
     def summary(self, ranks: Ranks) -> Summary:
-        known = self.weight - self.absent  # each column's weight
-        known *= known > 1e-12 * self.weight  # which is all that rounding leaves of a column that is missing
-        offset = (self.total / known).nan_to_num_(0, 0, 0)
+        known: Tensor | float = self.weight  # each column's weight
+        if self.has_missing:
+            present = self.weight - self.absent
+            known = present * (present > 1e-12 * self.weight)  # which is all that rounding leaves of a missing column
+        offset = _share(self.total, known)
         mean = self.origin + offset
         squares = self.squares - self.total * offset
         weight, squared_weight = self.weight, self.squared_weight
@@ -166,12 +175,13 @@ class Scan:
         if ranks.size > 1:
             totals = ranks.sum(self.total.new_tensor([weight, squared_weight, has_negative, has_missing]))
             weight, squared_weight, has_negative, has_missing = totals.tolist()
-            own_mean, own_known, known = mean, known, ranks.sum(known.clone())
-            mean = ranks.sum(own_mean * (own_known / known).nan_to_num_())
+            own_mean, own_known, known = mean, known, ranks.sum(torch.zeros_like(mean) + known)
+            mean = ranks.sum(_share(own_mean * own_known, known))
             squares = ranks.sum(squares + own_known * (own_mean - mean).square())
             constant = (ranks.sum(self.squares) == 0) & (ranks.max(self.origin) == -ranks.max(-self.origin))
-        variance = (squares.clamp(min=0) / known).nan_to_num_(0, 0)
-        rows = known / weight * (weight**2 / squared_weight)
+        variance = _share(squares.clamp(min=0), known)
+        rows = known * (weight / squared_weight)
+        rows = rows if isinstance(rows, Tensor) else torch.full_like(mean, rows)
         return Summary(mean, variance, constant, bool(has_negative), bool(has_missing), rows)
 
 

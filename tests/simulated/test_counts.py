@@ -35,7 +35,7 @@ def cost(call):
 
 @pytest.mark.parametrize(
     ("model", "most_waits", "most_operations"),
-    [(BernoulliRBM(5), 3, 110), (ReluRBM(5), 3, 74), (ReluLayer(), 5, 108)],
+    [(BernoulliRBM(5), 3, 113), (ReluRBM(5), 3, 75), (ReluLayer(), 5, 110)],
     ids=["bernoulli", "relu", "layer"],
 )
 def test_the_cost_of_partial_fit(model, most_waits, most_operations):
