@@ -44,10 +44,10 @@ def _gains(latest: RowScores, earlier: RowScores) -> tuple[float, float, float]:
     return float(held.mean()), float(trained.mean()), noise
 
 
-def _overfitted(latest: RowScores, best: Best) -> bool:
+def _overfitted(latest: RowScores, best: Best, least_fall: float = 0.01) -> bool:
     """Whether validation has fallen since its best while training has risen, by more than the rows' noise explains."""
     held, trained, noise = _gains(latest, best.row_scores)
-    return trained > 0 and -held > 0.01 * abs(best.score) and trained - held > 4 * noise
+    return trained > 0 and -held > least_fall * abs(best.score) and trained - held > 4 * noise
 
 
 def _row_scores(learner: Learner, data: TrainingSet, progress: Progress, care: int = 1) -> RowScores | None:
@@ -122,7 +122,9 @@ def act_on(latest: Check, learner: Learner, data: TrainingSet, progress: Progres
         if memorised is not None:
             stepper.resist_memorising(memorised)
     if progress.automatic_l2 and progress.held_rows_return:
-        stop = fraction >= RETURN_FRACTION and progress.worse_checks >= PATIENCE
+        # There is one look, before the last stretch of training widens any gap that the prior has left.
+        overfitted = data.ranks.gather(_overfitted(latest.row_scores, progress.best, least_fall=0))[0]
+        stop = fraction >= RETURN_FRACTION and overfitted
 
     if stop and progress.may_stop_early and not progress.finished:
         _finish_quickly_from(progress.best, learner, progress, settling_share)
