@@ -119,11 +119,11 @@ def _score_of_mixed_model(options: Namespace, model: RBM) -> Report:
         check_output(options.output, options)
     rows = tables.read(options, model)[1]
     scores = model.log_likelihood(rows)
+    report: Report = {"rows": len(rows), "score": float(scores.mean(dtype=float))}
     if options.output:
         tables.write_scores(options, rows, scores)
-    return {"rows": len(rows), "score": float(scores.mean(dtype=float))} | (
-        {"output": options.output} if options.output else {}
-    )
+        report["output"] = options.output
+    return report
 
 
 def score(options: Namespace) -> Report:
@@ -150,10 +150,8 @@ def plot(options: Namespace) -> Report:
     from fastrbm import plots
 
     model, steps = use_model(options)
-    target, rows = (
-        Path(options.output),
-        None if options.file is None or isinstance(model, RBM) else read_inputs(options, steps)[:12],
-    )
+    target = Path(options.output)
+    rows = None if options.file is None or isinstance(model, RBM) else read_inputs(options, steps)[:12]
     drawings = plots.drawings(model, rows, steps.image_shape)
     if target.suffix.lower() in _PICTURES:
         check_output(target, options)

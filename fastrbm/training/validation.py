@@ -123,8 +123,9 @@ def act_on(latest: Check, learner: Learner, data: TrainingSet, progress: Progres
             stepper.resist_memorising(memorised)
     if progress.automatic_l2 and progress.held_rows_return:
         # There is one look, before the last stretch of training widens any gap that the prior has left.
-        overfitted = data.ranks.gather(_overfitted(latest.row_scores, progress.best, least_fall=0))[0]
-        stop = fraction >= RETURN_FRACTION and overfitted
+        stop = False
+        if fraction >= RETURN_FRACTION:
+            stop = data.ranks.gather(_overfitted(latest.row_scores, progress.best, least_fall=0))[0]
 
     if stop and progress.may_stop_early and not progress.finished:
         _finish_quickly_from(progress.best, learner, progress, settling_share)
